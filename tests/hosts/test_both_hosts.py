@@ -79,7 +79,7 @@ def test_no_part_of_it_yields_to_other_programs(host):
 
 
 @pytest.mark.parametrize("moment", ["waiting", "first token", "mid-stream", "whole", "fallback"])
-async def test_f19_a_client_hangs_up(load, a, b, c, moment):
+async def test_a_client_hangs_up(load, a, b, c, moment):
     a.hold()
     if moment in ("first token", "fallback"):
         a.script = Call.hang
@@ -101,7 +101,7 @@ async def test_f19_a_client_hangs_up(load, a, b, c, moment):
     assert await router.metric("ladder_requests_total", ladder=router.ladder, outcome="cancelled") == 1 + bool(holder)
 
 
-async def test_f18_a_client_that_does_not_read_holds_the_server_back(load, a, b):
+async def test_a_client_that_does_not_read_holds_the_server_back(load, a, b):
     held_back = a.flood()
     router = await load({"a": a, "b": b}, {"stall_timeout_seconds": 1})
     _, writer = await router.dial(stream=True)
@@ -110,7 +110,7 @@ async def test_f18_a_client_that_does_not_read_holds_the_server_back(load, a, b)
     writer.close()
 
 
-async def test_f12_a_stream_is_continued_and_a_deadline_is_kept(load, a, b, c):
+async def test_a_stream_is_continued_and_a_deadline_is_kept(load, a, b, c):
     a.hold(words=5)
     b.script = Call.hang
     router = await load({"a": a, "b": {"url": b, "first_token_timeout_seconds": 0.3}, "c": c})
@@ -156,7 +156,7 @@ async def test_a_request_has_one_id_and_it_is_the_logs(host, load, a):
     await until(lambda: given in [line["id"] for line in host.lines("request")])
 
 
-async def test_f29_sigterm_drains_then_cuts_and_leaves_nothing(host, load, a, b):
+async def test_sigterm_drains_then_cuts_and_leaves_nothing(host, load, a, b):
     async def is_unready():
         return (await router.get("/readyz"))[0] == 503
 

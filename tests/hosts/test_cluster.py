@@ -72,7 +72,7 @@ def test_each_node_gets_a_replica(cluster, host):
     assert replicas_by_node(cluster) == [1, 1]
 
 
-async def test_f20_a_limit_holds_across_replicas_and_secrets_resolve_on_the_nodes(router, a, b):
+async def test_a_limit_holds_across_replicas_and_secrets_resolve_on_the_nodes(router, a, b):
     a.hold()
     b.hold()
     held = [await router.begin() for _ in range(16)]

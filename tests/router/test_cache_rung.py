@@ -32,7 +32,7 @@ async def test_either_form_fills_it_and_it_replays_as_either(serve, a, cache, ch
     assert await router.metric("ladder_requests_total", outcome="cached") == 2
 
 
-async def test_f25_tenants_do_not_share_answers(serve, a, cache):
+async def test_tenants_do_not_share_answers(serve, a, cache):
     router = await serve({"a": a, "cached": cache}, keys=KEYS, key=KEYS[0]["key"])
     await router.ask()
     await a.kill()

@@ -36,7 +36,7 @@ async def test_a_conversation_stays_on_one_endpoint(serve, a, b, c):
     assert max(map(len, topics)) < 12
 
 
-async def test_f18_a_client_that_does_not_read_holds_the_server_back(serve, a, b):
+async def test_a_client_that_does_not_read_holds_the_server_back(serve, a, b):
     held_back = a.flood()
     router = await serve({"a": a, "b": b}, {"stall_timeout_seconds": 2})
     _, writer = await router.dial(stream=True)
@@ -59,7 +59,7 @@ async def test_f18_a_client_that_does_not_read_holds_the_server_back(serve, a, b
     ],
     ids=["old name", "new name", "one of eight"],
 )
-async def test_f21_a_nearly_full_kv_cache_spills(serve, a, b, metrics):
+async def test_a_nearly_full_kv_cache_spills(serve, a, b, metrics):
     a.metrics = metrics
     router = await serve({"a": a, "b": b})
     assert (await router.ask()).reason == "a=full"
@@ -74,7 +74,7 @@ async def test_load_from_other_clients_counts_against_the_limit(serve, a, b):
     assert (await (await serve({"a": {"url": a, "max_concurrency": 4}, "b": b})).ask()).reason == "a=full"
 
 
-async def test_f22_a_cold_rung_is_not_flooded_and_can_fall_at_once(serve, a, b):
+async def test_a_cold_rung_is_not_flooded_and_can_fall_at_once(serve, a, b):
     async def burst():
         """How many of 40 long prompts the rung is given before it has answered any."""
         a.calls.clear()
@@ -99,7 +99,7 @@ async def test_f22_a_cold_rung_is_not_flooded_and_can_fall_at_once(serve, a, b):
     assert (await router.ask()).rung == "b"
 
 
-async def test_f33_a_burst_at_an_idle_rung_does_not_spill(serve, a, b):
+async def test_a_burst_at_an_idle_rung_does_not_spill(serve, a, b):
     gate = asyncio.Event()
 
     async def after_all_have_come(call):
@@ -137,7 +137,7 @@ async def test_waiters_are_served_in_order(serve, a):
     assert ([call.body["messages"][0]["content"] for call in a.calls], a.most_open) == (list("01234"), 1)
 
 
-async def test_f23_a_bounded_wait_then_a_503(serve, a, b, cache):
+async def test_a_bounded_wait_then_a_503(serve, a, b, cache):
     a.hold()
     await b.kill()
     router = await serve({"a": {"url": a, **ONE_SLOT}, "b": b, "cached": cache})

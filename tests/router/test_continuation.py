@@ -41,7 +41,7 @@ async def ask_and_break(router, gate, **options):
 
 
 @every_break
-async def test_f12_the_next_rung_carries_on(serve, a, b, how):
+async def test_the_next_rung_carries_on(serve, a, b, how):
     router = await serve({"a": {"url": a, "stall_timeout_seconds": 0.3}, "b": b})
     seen = await ask_and_break(router, break_after(a, 10, how), stream_options={"include_usage": True})
     assert (seen.text, seen.finish, seen.roles, seen.error) == (TEXT, "stop", ["assistant"], None)
@@ -52,7 +52,7 @@ async def test_f12_the_next_rung_carries_on(serve, a, b, how):
 
 
 @every_break
-async def test_f12_with_nowhere_to_go_it_ends_in_an_error_and_is_not_cached(serve, a, cache, how):
+async def test_with_nowhere_to_go_it_ends_in_an_error_and_is_not_cached(serve, a, cache, how):
     router = await serve({"a": {"url": a, "stall_timeout_seconds": 0.3}, "cached": cache})
     seen = await ask_and_break(router, break_after(a, 10, how))
     assert (seen.error.code, seen.finish) == ("stream_broken", None)
@@ -152,7 +152,7 @@ async def test_a_broken_stream_waits_no_longer_than_resume_wait_seconds(serve, a
 
 
 @pytest.mark.parametrize("inside_call", [False, True])
-async def test_f13_a_request_with_tools_is_never_spliced(serve, a, b, inside_call):
+async def test_a_request_with_tools_is_never_spliced(serve, a, b, inside_call):
     half = {"index": 0, "id": "call_1", "type": "function", "function": {"name": "look_up", "arguments": '{"q'}}
     a.script = lambda call: call.choice(tool_calls=[half]) if inside_call else call.words(3)
     seen = await (await serve({"a": a, "b": b})).ask(stream=True, tools=TOOLS)
@@ -168,7 +168,7 @@ async def test_f13_a_request_with_tools_is_never_spliced(serve, a, b, inside_cal
     ],
     ids=["schema", "n", "regex"],
 )
-async def test_f14_structured_output_and_several_choices_are_never_spliced(serve, a, b, options):
+async def test_structured_output_and_several_choices_are_never_spliced(serve, a, b, options):
     seen = await ask_and_break(await serve({"a": a, "b": b}), break_after(a, 3), **options)
     assert (seen.error.code, seen.finish, b.calls) == ("stream_broken", None, [])
 
@@ -178,7 +178,7 @@ async def test_reasoning_is_never_spliced(serve, a, b):
     assert (await (await serve({"a": a, "b": b})).ask(stream=True)).error.code == "stream_broken"
 
 
-async def test_f31_a_minute_of_silence_inside_a_tool_call_is_allowed(serve, a, b):
+async def test_a_minute_of_silence_inside_a_tool_call_is_allowed(serve, a, b):
     gate = asyncio.Event()
 
     async def slow_call(call):

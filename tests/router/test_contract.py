@@ -107,7 +107,7 @@ async def test_the_static_rung(serve, a, stream, chat):
 
 
 @pytest.mark.parametrize("status", [400, 401, 500, 200])
-async def test_f26_a_servers_key_is_shown_nowhere(serve, a, status):
+async def test_a_servers_key_is_shown_nowhere(serve, a, status):
     key, prompt = "sk-server-0123456789", "my private question"
 
     async def echo(call):
@@ -127,7 +127,7 @@ async def test_f26_a_servers_key_is_shown_nowhere(serve, a, status):
     assert prompt not in router.log.decode()
 
 
-async def test_f27_clients_cannot_add_metric_series(serve, a):
+async def test_clients_cannot_add_metric_series(serve, a):
     async def noise(numbers):
         for n in numbers:  # three new values each
             async with router.post(model=f"model-{n}"), router.post(headers={"x-ladder-skip": f"r{n}"}):

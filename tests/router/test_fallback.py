@@ -53,7 +53,7 @@ async def test_another_endpoint_of_the_rung_comes_before_a_lower_rung(serve, a, 
     assert a.calls and not c.calls
 
 
-async def test_f01_an_error_after_only_a_role_is_invisible(serve, a, b):
+async def test_an_error_after_only_a_role_is_invisible(serve, a, b):
     async def role_then_error(call):
         await call.role()
         await call.event({"error": {"message": "engine died"}})
@@ -68,7 +68,7 @@ async def test_f01_an_error_after_only_a_role_is_invisible(serve, a, b):
     assert (refusal.value.status_code, refusal.value.code) == (503, "ladder_exhausted")
 
 
-async def test_f02_empty_events_do_not_hold_off_the_first_token_deadline(serve, a, b):
+async def test_empty_events_do_not_hold_off_the_first_token_deadline(serve, a, b):
     async def chatter(call):
         while True:
             await call.raw(b": ping\n\n")
@@ -82,7 +82,7 @@ async def test_f02_empty_events_do_not_hold_off_the_first_token_deadline(serve, 
 
 
 @both_forms
-async def test_f03_a_hung_engine_is_found_by_a_canary(serve, a, b, stream):
+async def test_a_hung_engine_is_found_by_a_canary(serve, a, b, stream):
     a.script = a.canary = Call.hang
     a.metrics = "vllm:generation_tokens_total 5\n"
     router = await serve({"a": {"url": a, "probe_timeout_seconds": 0.4}, "b": b})
@@ -95,7 +95,7 @@ async def test_f03_a_hung_engine_is_found_by_a_canary(serve, a, b, stream):
 
 
 @pytest.mark.parametrize("canary", [Call.answer, Call.hang], ids=["spare slot", "canary queues"])
-async def test_f04_a_slow_whole_answer_is_delivered(serve, a, b, canary):
+async def test_a_slow_whole_answer_is_delivered(serve, a, b, canary):
     gate, a.canary = a.hold(), canary
     router = await serve({"a": a, "b": b})
     asking = asyncio.create_task(router.ask())
@@ -109,7 +109,7 @@ async def test_f04_a_slow_whole_answer_is_delivered(serve, a, b, canary):
 
 
 @pytest.mark.parametrize(("retry_after", "seconds"), [("20", 20), ("999999999", 30), ("junk", 1), ("nan", 1)])
-async def test_f05_a_429_means_full_for_a_clamped_time(serve, a, b, retry_after, seconds):
+async def test_a_429_means_full_for_a_clamped_time(serve, a, b, retry_after, seconds):
     a.script = failing(429, **{"retry-after": retry_after})
     router = await serve({"a": a, "b": b}, NO_PROBES)
     assert (await router.ask()).reason == "a=full"
@@ -122,7 +122,7 @@ async def test_f05_a_429_means_full_for_a_clamped_time(serve, a, b, retry_after,
 
 
 @both_forms
-async def test_f06_a_stale_socket_gets_one_retry(serve, a, b, stream):
+async def test_a_stale_socket_gets_one_retry(serve, a, b, stream):
     router = await serve({"a": a, "b": b})
     await router.ask()
     used = a.calls[0].request.transport
@@ -131,7 +131,7 @@ async def test_f06_a_stale_socket_gets_one_retry(serve, a, b, stream):
     assert (seen.rung, seen.reason, len(a.calls), a.canaries) == ("a", None, 3, 0)
 
 
-async def test_f07_invalid_requests_get_their_400_and_harm_nobody(serve, a, b):
+async def test_invalid_requests_get_their_400_and_harm_nobody(serve, a, b):
     a.script = failing(400, "temperature must be at most 2")
     router = await serve({"a": a, "b": b})
     for n in range(50):
@@ -152,7 +152,7 @@ async def test_a_lower_rungs_400_is_returned_only_if_nothing_answers(serve, a, b
         await router.ask()
 
 
-async def test_f08_a_poison_request_fails_alone(serve, a, b):
+async def test_a_poison_request_fails_alone(serve, a, b):
     a.script = b.script = lambda call: call.error(500) if "poison" in str(call.body) else call.answer()
     router = await serve({"a": a, "b": b})
     with pytest.raises(openai.InternalServerError, match="a=failed, b=failed"):
@@ -170,7 +170,7 @@ async def test_a_poison_request_visits_only_a_few_endpoints_of_a_rung(serve, bac
     assert sum(len(one.calls) for one in fleet) == 3
 
 
-async def test_f09_a_prompt_that_is_too_long_moves_on(serve, a, b, c):
+async def test_a_prompt_that_is_too_long_moves_on(serve, a, b, c):
     await a.kill()
     b.script = TOO_LONG
     router = await serve({"a": a, "b": b, "c": c})
@@ -200,7 +200,7 @@ async def test_a_generous_token_limit_is_cut_to_fit_a_small_context(serve, backe
     assert 900 < small.calls[0].body["max_tokens"] < 1000
 
 
-async def test_f10_a_recovering_rung_answers_when_nothing_else_can(serve, a, b, c):
+async def test_a_recovering_rung_answers_when_nothing_else_can(serve, a, b, c):
     await a.kill()
     router = await serve({"a": a, "b": b, "c": c}, {"promotion_hysteresis": 10_000})
     await a.start()
@@ -211,7 +211,7 @@ async def test_f10_a_recovering_rung_answers_when_nothing_else_can(serve, a, b, 
 
 
 @pytest.mark.parametrize(("status", "hint"), [(401, "`api_key`"), (404, "`model`")])
-async def test_f11_the_routers_own_misconfiguration_is_named_and_never_the_clients(serve, a, b, status, hint):
+async def test_the_routers_own_misconfiguration_is_named_and_never_the_clients(serve, a, b, status, hint):
     a.script = a.canary = failing(status)
     router = await serve({"a": a, "b": b})
     assert (await router.ask()).rung == "b"

@@ -22,7 +22,7 @@ FRAMINGS = {
 
 
 @pytest.mark.parametrize("framing", FRAMINGS)
-async def test_f15_any_framing_gives_the_same_result(serve, a, framing):
+async def test_any_framing_gives_the_same_result(serve, a, framing):
     a.frame = FRAMINGS[framing]
     seen = await (await serve({"a": a})).ask(stream=True)
     assert (seen.text, seen.finish) == (TEXT, "stop")
@@ -48,7 +48,7 @@ async def test_the_first_token_is_not_held_back(serve, a):
 
 
 @pytest.mark.parametrize("then_from_cache", [False, True])
-async def test_f16_interleaved_tool_calls_arrive_intact(serve, a, cache, then_from_cache):
+async def test_interleaved_tool_calls_arrive_intact(serve, a, cache, then_from_cache):
     async def three_calls(call):
         for n in range(3):
             await call.choice(
@@ -79,7 +79,7 @@ async def test_f16_interleaved_tool_calls_arrive_intact(serve, a, cache, then_fr
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_f24_every_field_reaches_every_server(serve, a, b, stream):
+async def test_every_field_reaches_every_server(serve, a, b, stream):
     extra = {"top_k": 5, "chat_template_kwargs": {"think": False}, "x": {"y": [1.5, None, "é"]}, "seed": 2**70}
     a.script = failing(500)
     await (await serve({"a": a, "b": b})).ask(stream=stream, extra_body=extra)

@@ -50,7 +50,7 @@ async def drain(router, **order):
         return response.status
 
 
-async def test_f20_replicas_share_a_limit(pair, a, b):
+async def test_replicas_share_a_limit(pair, a, b):
     a.hold()
     b.hold()
     replicas = await pair({"a": {"url": a, "max_concurrency": 4}, "b": b})

@@ -5,13 +5,20 @@ import gc
 import random
 from collections import Counter
 
+from fallback_ladder.router.attempt import Attempt
+from fallback_ladder.router.client import Client
+from fallback_ladder.router.core.capacity import Flight
+from fallback_ladder.router.core.line import Waiter
+from fallback_ladder.router.record import Record
+from fallback_ladder.router.stream import Stream
+from fallback_ladder.router.walk import Walk
 from support.backend import Call, failing
 from support.router import until
 
-PER_REQUEST = ("Walk", "Attempt", "Client", "Stream", "Flight", "Waiter", "Record")
+PER_REQUEST = (Walk, Attempt, Client, Stream, Flight, Waiter, Record)
 
 
-async def test_f30_failures_and_hang_ups_leave_nothing_behind(serve, a, b, cache):
+async def test_failures_and_hang_ups_leave_nothing_behind(serve, a, b, cache):
     chance = random.Random(30)
     scripts = [Call.answer, Call.answer, Call.reset, Call.hang, failing(500), failing(400), lambda call: call.words(3)]
     a.script = lambda call: chance.choice(scripts)(call)
@@ -30,12 +37,7 @@ async def test_f30_failures_and_hang_ups_leave_nothing_behind(serve, a, b, cache
 
     def held():
         gc.collect()
-        kinds = (type(one) for one in gc.get_objects())
-        return Counter(
-            kind.__name__
-            for kind in kinds
-            if kind.__name__ in PER_REQUEST and "fallback_ladder.router" in kind.__module__
-        )
+        return Counter(type(one) for one in gc.get_objects() if type(one) in PER_REQUEST)
 
     tasks, before = len(ours()), held()
     await asyncio.gather(*map(client, range(20)))

@@ -25,7 +25,7 @@ async def test_one_unhealthy_probe_is_a_fall(serve, a):
     assert await router.metric("ladder_transitions_total", rung="a", to="down") == 1
 
 
-async def test_f17_slow_probes_are_forgiven_while_tokens_flow(serve, a, b):
+async def test_slow_probes_are_forgiven_while_tokens_flow(serve, a, b):
     async def steady(call):
         while a.probes < probes + 8:
             await call.choice(content=".")
@@ -66,7 +66,7 @@ async def test_an_advancing_token_count_stands_in_for_a_canary(serve, a, b):
     assert (await asking).rung == "a"
 
 
-async def test_f32_lost_probes_fell_no_rung(serve, a):
+async def test_lost_probes_fell_no_rung(serve, a):
     lost = []
 
     async def lossy(request):
@@ -79,7 +79,7 @@ async def test_f32_lost_probes_fell_no_rung(serve, a):
     assert await router.metric("ladder_transitions_total") == 0
 
 
-async def test_f32_a_stall_of_the_routers_own_loop_counts_for_nothing(serve, a, b):
+async def test_a_stall_of_the_routers_own_loop_counts_for_nothing(serve, a, b):
     async def stall(request):
         a.probe = None
         time.sleep(2.5)  # noqa: ASYNC251 (the router shares this loop)
@@ -113,7 +113,7 @@ async def test_a_balanced_url_is_forgiven_one_bad_server(serve, a, b):
 
 
 @pytest.mark.parametrize("drops", [True, False])
-async def test_f34_a_picky_hosted_api_works_as_a_rung(serve, backend, a, c, drops):
+async def test_a_picky_hosted_api_works_as_a_rung(serve, backend, a, c, drops):
     def picky(call):
         refused = "top_k" in call.body or call.body.get("max_tokens") == 1
         return call.error(400, "unsupported parameter") if refused else call.answer()

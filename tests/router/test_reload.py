@@ -21,7 +21,7 @@ async def edit(router, document):
     return await router.until_status(lambda status: status["config"]["version"] == version)
 
 
-async def test_f28_edits_keep_streams_and_health_and_a_wrong_one_changes_nothing(serve, a, b):
+async def test_edits_keep_streams_and_health_and_a_wrong_one_changes_nothing(serve, a, b):
     gate = a.hold()
     router = await serve({"a": a, "b": b}, {"promotion_hysteresis": 10_000})
     reading = await router.begin()
