@@ -7,24 +7,24 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from fallback_ladder.router import reload
 from fallback_ladder.router.clock import TICK_SECONDS, Clock
-from fallback_ladder.router.completions import Completions
-from fallback_ladder.router.errors import Scrubber
 from fallback_ladder.router.fleet.board import Board
 from fallback_ladder.router.fleet.member import BoardUnreachable, Member
 from fallback_ladder.router.fleet.messages import Bulletin, Orders, Phase, Report
-from fallback_ladder.router.local_models import LocalModels
+from fallback_ladder.router.http.errors import Scrubber
+from fallback_ladder.router.live import reload
+from fallback_ladder.router.live.local_models import LocalModels
+from fallback_ladder.router.live.prober import ProberContext
+from fallback_ladder.router.live.registry import Registry
+from fallback_ladder.router.live.reload import Reloader
 from fallback_ladder.router.observe.alerts import Alerts
 from fallback_ladder.router.observe.changes import Changes
 from fallback_ladder.router.observe.counters import Counters
 from fallback_ladder.router.observe.journal import Journal
 from fallback_ladder.router.observe.view import Json, view_ladders
-from fallback_ladder.router.reload import Reloader
-from fallback_ladder.router.roster import Roster
-from fallback_ladder.router.watch import Lookout
+from fallback_ladder.router.request.handler import Completions
 from fallback_ladder.rungs.config import Settings
-from fallback_ladder.rungs.engines.pools import Pools
+from fallback_ladder.rungs.transport.pools import Pools
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,9 @@ class Replica:
         self._settings, self._hosting, self._journal = settings, hosting, hosting.journal
         self._id, self._started = os.urandom(6).hex(), time.time()
         self._pools, self._counters, self._changes = Pools(), Counters(), Changes(hosting.journal)
-        lookout = Lookout(hosting.clock, self._pools, Scrubber(), self._note_changes, self._abandon)
-        self.roster = Roster(lookout, hosting.is_vetted)
-        self.completions = Completions(self.roster, self._counters, hosting.journal, hosting.sets_request_id)
+        context = ProberContext(hosting.clock, self._pools, Scrubber(), self._note_changes, self._abandon)
+        self.registry = Registry(context, hosting.is_vetted)
+        self.completions = Completions(self.registry, self._counters, hosting.journal, hosting.sets_request_id)
         self.member = Member(hosting.board, self._report, self._apply)
         self._alerts = Alerts(self._pools.fresh, hosting.journal)
         self._models = LocalModels()
@@ -64,12 +64,12 @@ class Replica:
         self._tasks.append(asyncio.create_task(self._sweep_forever()))
         local = self._orders.local if self._orders else await asyncio.to_thread(self._models.warm_up, self._settings)
         self._counters.seed(self._settings)
-        await self.roster.start(self._settings, local)
+        await self.registry.start(self._settings, local)
         await self.member.exchange()
         self._tasks += [asyncio.create_task(self.member.run()), asyncio.create_task(self._reload_forever())]
 
     def enter(self, phase: Phase) -> None:
-        now = self.roster.clock.now()
+        now = self.registry.clock.now()
         if phase is not Phase.SERVING and not self.completions.is_closed:
             self.completions.is_closed, self._cut_at = True, now + self._settings.drain_seconds
             self._journal.note("draining", open=len(self.completions.open), seconds=self._settings.drain_seconds)
@@ -83,17 +83,17 @@ class Replica:
             await asyncio.sleep(TICK_SECONDS / 2)
 
     async def close(self) -> None:
-        if self.roster.has_started:
+        if self.registry.has_started:
             self.enter(Phase.CUTTING)
             await self.drain()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self.roster.has_started:
+        if self.registry.has_started:
             await self.member.exchange()
             with suppress(BoardUnreachable):
                 await self.member.board.leave(self._id)
-        await self.roster.close()
+        await self.registry.close()
         await self._alerts.close()
         await self._pools.close()
         await asyncio.to_thread(self._models.stop)
@@ -102,11 +102,11 @@ class Replica:
     async def _sweep_forever(self) -> None:
         """Every deadline is checked here, so that no request needs a timer of its own."""
         while True:
-            now = self.roster.clock.tick()
+            now = self.registry.clock.tick()
             try:
-                self.completions.tend(now)
-                for watch in self.roster.watches.values():
-                    watch.tend(now)
+                self.completions.tick(now)
+                for prober in self.registry.probers.values():
+                    prober.tick(now)
                 if self._cut_at is not None and now >= self._cut_at:
                     self.completions.cut()
             except Exception:
@@ -120,7 +120,7 @@ class Replica:
                 if self._hosting.reloader:
                     await self._reload(self._hosting.reloader)
                 if self._orders is None:
-                    self.roster.use_local(await asyncio.to_thread(self._models.provide, self._settings))
+                    self.registry.use_local(await asyncio.to_thread(self._models.provide, self._settings))
             except Exception:
                 log.exception("The ladder file could not be reloaded")
 
@@ -129,20 +129,20 @@ class Replica:
         if await asyncio.to_thread(reloader.check):
             self._settings = reloader.settings
             self._counters.seed(self._settings)
-            self.roster.configure(self._settings)
+            self.registry.configure(self._settings)
             self._journal.note("reloaded", version=reloader.live.version)
         elif reloader.refused and reloader.refused != refused:
-            self._journal.note("file_refused", reason=self.roster.scrub(reloader.refused))
+            self._journal.note("file_refused", reason=self.registry.scrub(reloader.refused))
 
     def _note_changes(self) -> None:
-        if self.roster.has_started:
-            self._changes.compare(view_ladders(self.roster))
+        if self.registry.has_started:
+            self._changes.compare(view_ladders(self.registry))
 
     def _abandon(self, url: str) -> None:
         self.completions.abandon(url)
 
     def _report(self) -> Report:
-        reloader, ladders = self._hosting.reloader, view_ladders(self.roster)
+        reloader, ladders = self._hosting.reloader, view_ladders(self.registry)
         self._changes.compare(ladders)
         return Report(
             replica=self._id,
@@ -151,7 +151,7 @@ class Replica:
             ladders=ladders,
             config=self._view_config(),
             events=self._changes.take_events(),
-            held={url: len(held.flights) for url, held in self.roster.ladders.capacities.items() if held.flights},
+            held={url: len(held.flights) for url, held in self.registry.ladders.capacities.items() if held.flights},
             open=len(self.completions.open),
             is_draining=self.completions.is_closed,
             source=reloader.live if reloader else None,
@@ -165,25 +165,25 @@ class Replica:
         return {
             "file": reloader.live.name,
             "version": reloader.live.version,
-            "refused": refused and self.roster.scrub(refused),
+            "refused": refused and self.registry.scrub(refused),
         }
 
     def _apply(self, bulletin: Bulletin) -> None:
-        roster = self.roster
-        roster.ladders.share.rank = min(bulletin.rank, bulletin.replicas - 1)
-        roster.ladders.share.replicas = bulletin.replicas
-        for url, capacity in roster.ladders.capacities.items():
+        registry = self.registry
+        registry.ladders.share.rank = min(bulletin.rank, bulletin.replicas - 1)
+        registry.ladders.share.replicas = bulletin.replicas
+        for url, capacity in registry.ladders.capacities.items():
             capacity.elsewhere = bulletin.elsewhere.get(url, 0)
-        roster.use_drains(bulletin.drains)
+        registry.use_drains(bulletin.drains)
         for name, raised in bulletin.news.items():
-            if lane := roster.lanes.get(name):
-                self._alerts.announce(name, view_ladders(roster)[name], lane.ladder.policy, raised)
+            if lane := registry.lanes.get(name):
+                self._alerts.announce(name, view_ladders(registry)[name], lane.ladder.policy, raised)
         if self._orders and bulletin.orders:
             self._obey(bulletin.orders)
 
     def _obey(self, orders: Orders) -> None:
         self._orders = orders
-        self.roster.use_local(orders.local)
+        self.registry.use_local(orders.local)
         if orders.source and self._hosting.reloader:
             self._hosting.reloader.offer(orders.source)
         self.enter(orders.phase)

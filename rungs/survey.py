@@ -21,9 +21,9 @@ from fallback_ladder.rungs.discovery import Found, follow
 from fallback_ladder.rungs.engines.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.identify import ENGINES, describe
-from fallback_ladder.rungs.engines.pools import Pools
-from fallback_ladder.rungs.engines.server import Caller, Server
-from fallback_ladder.rungs.engines.trouble import Kind, Trouble
+from fallback_ladder.rungs.transport.failure import Failure, Kind
+from fallback_ladder.rungs.transport.pools import Pools
+from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ async def _servers(rung: ServerRung, policy: Policy, session: aiohttp.ClientSess
         missing = found.problem or found.explanation or "discovery found no server"
     elif rung.nodes and not urls:
         return [Sighting("skipped", "it has no URL until `ladder render` gives it pods")]
-    looks = [_server(rung, policy, Caller(Server.of(rung, url), session)) for url in urls]
+    looks = [_server(rung, policy, Caller(Upstream.of(rung, url), session)) for url in urls]
     return await asyncio.gather(*looks) or [Sighting("failed", missing)]
 
 
@@ -98,9 +98,9 @@ async def _server(rung: ServerRung, policy: Policy, caller: Caller) -> Sighting:
             await send_canary(caller, description)
     except TimeoutError:
         return Sighting("failed", f"{where}: {silence}")
-    except Trouble as trouble:
-        overloaded = " (it is overloaded)" if trouble.kind is Kind.OVERLOADED else ""
-        return Sighting("failed", f"{where}: {trouble.summary}{overloaded}")
+    except Failure as failure:
+        overloaded = " (it is overloaded)" if failure.kind is Kind.OVERLOADED else ""
+        return Sighting("failed", f"{where}: {failure.summary}{overloaded}")
     context = rung.context_tokens or description.context_tokens
     return Sighting("ok", f"{where}: {_summary(description, context, load)}", context)
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from fallback_ladder.loadtests.plan.fleet import Fleet, StandIn
 from fallback_ladder.loadtests.plan.traffic import Request
-from fallback_ladder.loadtests.replay.world import Clock, Server
+from fallback_ladder.loadtests.replay.world import Clock, VirtualServer
 from fallback_ladder.loadtests.results.outcome import Ending, Outcome
 from fallback_ladder.loadtests.results.room import had_room
 from fallback_ladder.loadtests.results.tally import Recorder
@@ -24,7 +24,7 @@ class Call:
 class Leg:
     """A call's stay on one server."""
 
-    def __init__(self, player: "Player", call: Call, server: Server) -> None:
+    def __init__(self, player: "Player", call: Call, server: VirtualServer) -> None:
         self.player, self.call, self.server = player, call, server
         self.started = player.clock.now
         self.first_token_at: float | None = None
@@ -63,7 +63,9 @@ class Leg:
 class Player(ABC):
     def __init__(self, fleet: Fleet, clock: Clock, recorder: Recorder) -> None:
         self.fleet, self.policy, self.clock = fleet, fleet.ladder.policy, clock
-        self.servers = {each.name: [Server(each, clock) for _ in range(each.servers)] for each in fleet.stand_ins}
+        self.servers = {
+            each.name: [VirtualServer(each, clock) for _ in range(each.servers)] for each in fleet.stand_ins
+        }
         self.open_calls = 0
         self._recorder = recorder
         self._cache = fleet.cache

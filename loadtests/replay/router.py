@@ -6,14 +6,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fallback_ladder.loadtests.replay.player import Call, Leg, Player
-from fallback_ladder.loadtests.replay.watch import Watch
+from fallback_ladder.loadtests.replay.prober import Prober
 from fallback_ladder.loadtests.results.outcome import lead_of
 from fallback_ladder.loadtests.sim.faults import State
-from fallback_ladder.router.core import vigil
+from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.ladder import Ladders, RungState
-from fallback_ladder.router.core.line import Line, Waiter
 from fallback_ladder.router.core.need import Need, Reason
+from fallback_ladder.router.core.queue import Waiter, WaitQueue
 from fallback_ladder.router.core.selector import Placement, Tried, place, without_the_full
 from fallback_ladder.rungs.config import Settings
 
@@ -26,7 +26,7 @@ class Attempt(Leg):
         router = self.router = walk.router
         self.flight = endpoint.begin(walk.need, router.clock.now)
         self.deadlines = endpoint.deadlines(walk.need)
-        super().__init__(router, walk.call, router.watches[endpoint].server)
+        super().__init__(router, walk.call, router.probers[endpoint].server)
         router.attempts[endpoint][self] = None
         router.clock.after(min(self.deadlines.move, self.deadlines.first_token), self._check_deadlines)
 
@@ -58,7 +58,7 @@ class Attempt(Leg):
         self.abandon()
         if reason is not Reason.FULL:
             self.endpoint.suspect = True
-            self.router.watches[self.endpoint].check()
+            self.router.probers[self.endpoint].check()
         self.walk.go_on(self.endpoint, reason)
 
     def _check_deadlines(self) -> None:
@@ -137,10 +137,10 @@ class Walk:
         if rung is None or endpoint is None:
             self.router.fail(self.call, ", ".join(f"{name}={why}" for name, why in placement.reasons.items()))
             return
-        server = self.router.watches[endpoint].server
+        server = self.router.probers[endpoint].server
         request = self.call.request
         if not server.accepts:
-            vigil.fall(endpoint, "refused", self.router.clock.now)
+            probes.fall(endpoint, "refused", self.router.clock.now)
             self.go_on(endpoint, Reason.FAILED)
         elif request.prompt_tokens + self.call.delivered >= server.stand_in.profile.context_tokens:
             self.go_on(endpoint, Reason.TOO_LONG)
@@ -154,11 +154,11 @@ class Router(Player):
         ladders = Ladders()
         ladders.configure(Settings.model_validate(self.fleet.ladder_file(urls, Path("unused"))))
         self.ladder = ladders.by_name[self.fleet.name]
-        self.line = Line(self.ladder)
+        self.line = WaitQueue(self.ladder)
         self.attempts: dict[Endpoint, dict[Attempt, None]] = {endpoint: {} for *_, endpoint in ladders.endpoints()}
         self._is_serving = self._is_line_watched = False
-        self.watches = {
-            endpoint: Watch(endpoint, server, self.clock, self._judged)
+        self.probers = {
+            endpoint: Prober(endpoint, server, self.clock, self._judged)
             for rung in self.ladder.rungs
             for endpoint, server in zip(rung.endpoints, self.servers[rung.name], strict=True)
         }
@@ -188,10 +188,10 @@ class Router(Player):
             self.clock.after(_RECHECK_SECONDS, self._watch_line)
             self.serve_line()
 
-    def _judged(self, watch: Watch, hung: bool) -> None:
-        attempts = self.attempts[watch.endpoint]
+    def _judged(self, prober: Prober, hung: bool) -> None:
+        attempts = self.attempts[prober.endpoint]
         if hung:
             for attempt in list(attempts):
                 attempt.give_up(Reason.TIMEOUT)
-        elif watch.server.engine.speed and any(attempt.flight.answering for attempt in attempts):
-            watch.endpoint.capacity.alive(self.clock.now)  # its streams' tokens are not replayed one by one
+        elif prober.server.engine.speed and any(attempt.flight.answering for attempt in attempts):
+            prober.endpoint.capacity.alive(self.clock.now)  # its streams' tokens are not replayed one by one

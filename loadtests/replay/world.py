@@ -41,7 +41,7 @@ class Client(Protocol):
     def cut(self) -> None: ...
 
 
-class Server:
+class VirtualServer:
     def __init__(self, stand_in: StandIn, clock: Clock) -> None:
         self.stand_in = stand_in
         self.engine: Engine[Client] = Engine(stand_in.profile)

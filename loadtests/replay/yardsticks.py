@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from fallback_ladder.loadtests.plan.fleet import StandIn
 from fallback_ladder.loadtests.replay.player import Call, Leg, Player
-from fallback_ladder.loadtests.replay.world import Server
+from fallback_ladder.loadtests.replay.world import VirtualServer
 from fallback_ladder.loadtests.results.room import accepts
 from fallback_ladder.loadtests.sim.faults import State
 
@@ -54,7 +54,7 @@ class Oracle(Yardstick):
     """
 
     def start(self) -> None:
-        self._legs: defaultdict[Server, dict[Leg, None]] = defaultdict(dict)
+        self._legs: defaultdict[VirtualServer, dict[Leg, None]] = defaultdict(dict)
         self._patience = {each.name: each.rung.timings(self.policy).max_queue_seconds for each in self.fleet.stand_ins}
         self._leave_hung_servers()
 
@@ -84,7 +84,7 @@ class Oracle(Yardstick):
         else:
             self.fail(call, "no rung had room")
 
-    def _wait(self, server: Server) -> float:
+    def _wait(self, server: VirtualServer) -> float:
         """About how long the requests queued there will take to start."""
         engine, legs = server.engine, self._legs[server]
         if len(legs) > 2 * (engine.running + engine.waiting):

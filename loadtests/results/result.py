@@ -28,7 +28,7 @@ class Rung:
 
 
 @dataclass(frozen=True)
-class Trouble:
+class Failure:
     """A spell in which a rung was not well."""
 
     rung: str
@@ -107,7 +107,7 @@ class Result:
     seconds: float
     wall_seconds: float
     rungs: list[Rung]
-    troubles: list[Trouble]
+    troubles: list[Failure]
     runs: list[Run]
     """The first is the ladder as configured, and decides `passed`."""
     notes: list[str]
@@ -146,7 +146,7 @@ class Result:
         return codec.dumps(head | asdict(self)).decode()
 
 
-def _troubles(stand_in: StandIn, changes: list[Change], end: float) -> Iterator[Trouble]:
+def _troubles(stand_in: StandIn, changes: list[Change], end: float) -> Iterator[Failure]:
     conditions = [WELL] * stand_in.servers
     since, current = 0.0, ("", False)
     for at, together in groupby((each for each in changes if each.rung == stand_in.name), lambda each: each.at):
@@ -154,10 +154,10 @@ def _troubles(stand_in: StandIn, changes: list[Change], end: float) -> Iterator[
             conditions[change.server] = change.condition
         if (latest := summary_of(conditions)) != current:
             if current[0] and at > since:
-                yield Trouble(stand_in.name, since, at, *current)
+                yield Failure(stand_in.name, since, at, *current)
             since, current = at, latest
     if current[0] and end > since:
-        yield Trouble(stand_in.name, since, end, *current)
+        yield Failure(stand_in.name, since, end, *current)
 
 
 def summary_of(conditions: list[Condition]) -> tuple[str, bool]:

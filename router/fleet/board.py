@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fallback_ladder.router.drains import Drain
 from fallback_ladder.router.fleet.merge import merge_status
 from fallback_ladder.router.fleet.messages import Bulletin, Memory, Orders, Overview, Report
+from fallback_ladder.router.live.drains import Drain
 from fallback_ladder.router.observe.counters import TRANSITIONS, Counts, Series
 from fallback_ladder.router.observe.history import History
 from fallback_ladder.rungs.config import Source

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from fallback_ladder.router.drains import Drain
 from fallback_ladder.router.fleet.messages import Report
+from fallback_ladder.router.live.drains import Drain
 from fallback_ladder.router.observe.history import History
 from fallback_ladder.router.observe.view import Json
 

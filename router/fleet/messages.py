@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from fallback_ladder.router.drains import Drain
-from fallback_ladder.router.local_models import LocalServers
+from fallback_ladder.router.live.drains import Drain
+from fallback_ladder.router.live.local_models import LocalServers
 from fallback_ladder.router.observe.counters import Counts
 from fallback_ladder.router.observe.view import Json
 from fallback_ladder.rungs.config import Source

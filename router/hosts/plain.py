@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import uvicorn
 import uvloop
 
-from fallback_ladder.router.app import App
 from fallback_ladder.router.fleet.messages import Phase
 from fallback_ladder.router.hosts.joined_writes import JoiningProtocol
 from fallback_ladder.router.hosts.listening import (
@@ -21,13 +20,14 @@ from fallback_ladder.router.hosts.listening import (
     rules_for,
     url_of,
 )
+from fallback_ladder.router.http.app import App
+from fallback_ladder.router.live.reload import Reloader
 from fallback_ladder.router.observe.journal import capture_logging
-from fallback_ladder.router.reload import Reloader
 from fallback_ladder.router.replica import Hosting, Replica
 from fallback_ladder.rungs.config import Source
 
 
-class Server(uvicorn.Server):
+class UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would stop listening at once, and a draining router must still answer /readyz
@@ -59,7 +59,7 @@ async def _serve(reloader: Reloader, listener: socket.socket, url: str, ready: R
     if starting.cancelled():
         return
     starting.result()
-    server = Server(configure(app))
+    server = UvicornServer(configure(app))
     serving = asyncio.create_task(server.serve([listener]))
     serving.add_done_callback(lambda _: stopping.set())
     try:

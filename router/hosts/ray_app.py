@@ -17,15 +17,15 @@ from ray.serve._private import replica as serve_replica
 from ray.serve.context import _get_global_client
 from uvicorn.config import HTTP_PROTOCOLS
 
-from fallback_ladder.router.app import App
 from fallback_ladder.router.fleet.board import Board
 from fallback_ladder.router.fleet.member import BoardUnreachable
 from fallback_ladder.router.fleet.messages import Orders
 from fallback_ladder.router.fleet.remote import RemoteBoard
 from fallback_ladder.router.hosts.joined_writes import JoiningProtocol
 from fallback_ladder.router.hosts.listening import allow_many_sockets, collect_garbage_less, rules_for
+from fallback_ladder.router.http.app import App
+from fallback_ladder.router.live.reload import Reloader
 from fallback_ladder.router.observe.journal import Journal, capture_logging, write_lines
-from fallback_ladder.router.reload import Reloader
 from fallback_ladder.router.replica import Hosting, Replica
 from fallback_ladder.rungs.config import ConfigError, Settings, Source
 from fallback_ladder.rungs.config.checks import local_caches, local_models

@@ -20,9 +20,9 @@ from fallback_ladder.router.hosts.listening import (
     url_of,
 )
 from fallback_ladder.router.hosts.ray_cluster import Cluster, existing_cluster, own_cluster
-from fallback_ladder.router.local_models import LocalModels
+from fallback_ladder.router.live.local_models import LocalModels
+from fallback_ladder.router.live.reload import POLL_SECONDS, Reloader
 from fallback_ladder.router.observe.journal import Journal, capture_logging
-from fallback_ladder.router.reload import POLL_SECONDS, Reloader
 from fallback_ladder.rungs.config import Source
 from fallback_ladder.rungs.config.checks import exposure, local_caches, local_models
 from fallback_ladder.rungs.config.source import Rule

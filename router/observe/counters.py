@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from typing import Any
 
-from fallback_ladder.router.record import ANONYMOUS, NONE, Outcome, Record
+from fallback_ladder.router.request.record import ANONYMOUS, NONE, Outcome, Record
 from fallback_ladder.rungs.config import Settings
 
 # A series is its kind, then the ladder and the rung, then its other labels.

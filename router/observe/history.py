@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from fallback_ladder.router.observe import counters
 from fallback_ladder.router.observe.counters import Series
 from fallback_ladder.router.observe.view import Json
-from fallback_ladder.router.record import NONE, Outcome
+from fallback_ladder.router.request.record import NONE, Outcome
 
 STEP_SECONDS, STEPS = 5, 60
 RECENT_STEPS = 12  # for shares and times to first token

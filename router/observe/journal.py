@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from fallback_ladder.router.record import Record
+from fallback_ladder.router.request.record import Record
 from fallback_ladder.rungs.codec import dumps
 
 MAX_PENDING_LINES = 50_000

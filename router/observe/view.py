@@ -6,29 +6,29 @@ from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.ladder import RungState
 from fallback_ladder.router.core.need import Need
-from fallback_ladder.router.drains import BY_OPERATOR, shown_url
+from fallback_ladder.router.live.drains import BY_OPERATOR, shown_url
 from fallback_ladder.rungs.config import CacheRung, Rung, ServerRung, StaticRung
 from fallback_ladder.rungs.discovery import Found
 
 if TYPE_CHECKING:
-    from fallback_ladder.router.roster import Lane, Roster
+    from fallback_ladder.router.live.registry import LiveLadder, Registry
 
 Json = dict[str, Any]
 _TYPICAL = Need(prompt_tokens=128)
 _DISABLED = "disabled in the ladder file"
 
 
-def view_ladders(roster: "Roster") -> Json:
-    now = roster.clock.now()
-    return {name: _ladder(lane, roster, now) for name, lane in roster.lanes.items()}
+def view_ladders(registry: "Registry") -> Json:
+    now = registry.clock.now()
+    return {name: _ladder(lane, registry, now) for name, lane in registry.lanes.items()}
 
 
-def _ladder(lane: "Lane", roster: "Roster", now: float) -> Json:
+def _ladder(lane: "LiveLadder", registry: "Registry", now: float) -> Json:
     ladder = lane.ladder
     ladder.check_alert(now)
-    rungs = [_model_rung(rung, roster.found(rung.config), ladder.demand(rung, now), now) for rung in ladder.rungs]
+    rungs = [_model_rung(rung, registry.found(rung.config), ladder.demand(rung, now), now) for rung in ladder.rungs]
     recovering = [rung for rung in rungs if rung["state"] == State.RECOVERING]
-    floors = [_floor_rung(rung, lane, roster) for rung in (ladder.cache, ladder.static) if rung]
+    floors = [_floor_rung(rung, lane, registry) for rung in (ladder.cache, ladder.static) if rung]
     serving = [rung for rung in rungs if rung["state"] == State.UP] or recovering
     serving += [rung for rung in floors if rung["state"] == State.UP]
     return {
@@ -49,11 +49,11 @@ def _rung(config: Rung, state: State, reason: str | None) -> Json:
     return named | {"in_flight": 0, "demand": 0.0, "endpoints": []} | blank
 
 
-def _floor_rung(config: CacheRung | StaticRung, lane: "Lane", roster: "Roster") -> Json:
+def _floor_rung(config: CacheRung | StaticRung, lane: "LiveLadder", registry: "Registry") -> Json:
     if not config.enabled or config.name in lane.ladder.drained:
         return _rung(config, State.DRAINING, BY_OPERATOR if config.enabled else _DISABLED)
     problem = lane.cache.problem if lane.cache and isinstance(config, CacheRung) else None
-    return _rung(config, State.DOWN, roster.scrub(problem)) if problem else _rung(config, State.UP, None)
+    return _rung(config, State.DOWN, registry.scrub(problem)) if problem else _rung(config, State.UP, None)
 
 
 def _model_rung(rung: RungState, found: Found, demand: float, now: float) -> Json:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fallback_ladder.rungs.codec import dig, loads
-from fallback_ladder.rungs.engines.trouble import Kind, Trouble, from_error_body, is_error_body
+from fallback_ladder.rungs.transport.failure import Failure, Kind, from_error_body, is_error_body
 
 _STANDARD = ("stop", "length", "tool_calls", "content_filter", "function_call")
 _FINISHES = (
@@ -15,21 +15,21 @@ _FINISHES = (
 
 
 def standard_finish(reason: Any) -> str:
-    """Raises Trouble for `abort` and whatever else is not a normal end."""
+    """Raises Failure for `abort` and whatever else is not a normal end."""
     finish = _FINISHES.get(reason.lower()) if isinstance(reason, str) else None
     if finish is None:
-        raise Trouble(Kind.FAILED, "the answer was aborted" if reason else "the answer has no finish reason")
+        raise Failure(Kind.FAILED, "the answer was aborted" if reason else "the answer has no finish reason")
     return finish
 
 
 def read_object(raw: bytes) -> dict[str, Any]:
-    """A whole answer or one event of a stream. Raises Trouble if it is an error, or is not JSON."""
+    """A whole answer or one event of a stream. Raises Failure if it is an error, or is not JSON."""
     try:
         body = loads(raw)
     except ValueError:
         body = None
     if not isinstance(body, dict):
-        raise Trouble(Kind.FAILED, "the answer is not a JSON object")
+        raise Failure(Kind.FAILED, "the answer is not a JSON object")
     if is_error_body(body):
         raise from_error_body(body)
     return body
@@ -39,9 +39,9 @@ def read_whole(raw: bytes, chat: bool) -> dict[str, Any]:
     answer = read_object(raw)
     choices = answer.get("choices")
     if not choices or not isinstance(choices, list):
-        raise Trouble(Kind.FAILED, "HTTP 200 with no answer in it")
+        raise Failure(Kind.FAILED, "HTTP 200 with no answer in it")
     for choice in choices:
         if not isinstance(dig(choice, "message" if chat else "text"), dict if chat else str):
-            raise Trouble(Kind.FAILED, "HTTP 200 with no answer in it")
+            raise Failure(Kind.FAILED, "HTTP 200 with no answer in it")
         choice["finish_reason"] = standard_finish(choice.get("finish_reason"))
     return answer

@@ -6,14 +6,14 @@ from fallback_ladder.rungs.engines.answers import read_whole
 from fallback_ladder.rungs.engines.facts import Description
 from fallback_ladder.rungs.engines.identify import ENGINES
 from fallback_ladder.rungs.engines.plain import is_absent
-from fallback_ladder.rungs.engines.server import Caller
-from fallback_ladder.rungs.engines.trouble import Kind, Trouble
+from fallback_ladder.rungs.transport.failure import Failure, Kind
+from fallback_ladder.rungs.transport.upstream import Caller
 
 _PROMPT = "Say OK."
 
 
 async def send_canary(caller: Caller, description: Description) -> None:
-    """Raises Trouble. A server that rejects one form may take the next: no token limit, or no chat template."""
+    """Raises Failure. A server that rejects one form may take the next: no token limit, or no chat template."""
     server, model = caller.server, {"model": description.model}
     limit = {"max_tokens": ENGINES[description.engine].canary_tokens}
     chat: dict[str, Any] = model | {"messages": [{"role": "user", "content": _PROMPT}]}
@@ -23,8 +23,8 @@ async def send_canary(caller: Caller, description: Description) -> None:
         try:
             read_whole((await caller.post(url, body)).body, chat=url is server.chat)
             return
-        except Trouble as trouble:
-            if trouble.kind is not Kind.REJECTED and not is_absent(trouble):
+        except Failure as failure:
+            if failure.kind is not Kind.REJECTED and not is_absent(failure):
                 raise
-            refusals.append(trouble)
+            refusals.append(failure)
     raise refusals[0]

@@ -7,11 +7,11 @@ from fallback_ladder.rungs.engines.facts import Description
 from fallback_ladder.rungs.engines.llamacpp import LlamaCpp
 from fallback_ladder.rungs.engines.ollama import Ollama
 from fallback_ladder.rungs.engines.plain import Engine, is_absent
-from fallback_ladder.rungs.engines.server import Caller, Page
 from fallback_ladder.rungs.engines.sglang import Sglang
 from fallback_ladder.rungs.engines.tgi import Tgi
-from fallback_ladder.rungs.engines.trouble import Kind, Trouble
 from fallback_ladder.rungs.engines.vllm import Vllm
+from fallback_ladder.rungs.transport.failure import Failure, Kind
+from fallback_ladder.rungs.transport.upstream import Caller, Page
 
 ENGINES = {engine.name: engine for engine in (Engine(), Vllm(), Sglang(), LlamaCpp(), Ollama(), Tgi())}
 _METRIC_PREFIXES = {b"\nvllm:": "vllm", b"\nsglang:": "sglang", b"\nllamacpp:": "llamacpp", b"\ntgi_": "tgi"}
@@ -19,12 +19,12 @@ _LONGEST_NAME = 500
 
 
 async def describe(caller: Caller, earlier: Description | None = None) -> Description:
-    """Raises Trouble. `earlier` is what the same server said before, if it has not fallen since."""
+    """Raises Failure. `earlier` is what the same server said before, if it has not fallen since."""
     server = caller.server
     try:
         page = await caller.get(server.api("/models"))
-    except Trouble as trouble:
-        if not (is_absent(trouble) and server.model):
+    except Failure as failure:
+        if not (is_absent(failure) and server.model):
             raise
         page = Page(b"", {})
     data = dig(page.json(), "data")
@@ -61,10 +61,10 @@ def _entry(entries: list[Any], wanted: str | None, engine: Engine) -> Any:
         if len(bases) == 1:
             return bases[0]
         found = f"several models ({names})" if bases else "no model"
-        raise Trouble(Kind.MISCONFIGURED, f"the server lists {found}; check this rung's `url` and set its `model`")
+        raise Failure(Kind.MISCONFIGURED, f"the server lists {found}; check this rung's `url` and set its `model`")
     for entry in entries:
         if entry["id"].lower() in (wanted.lower(), f"{wanted.lower()}:latest"):
             return entry
     if engine.checks_model_name and entries:
-        raise Trouble(Kind.MISCONFIGURED, f"the server has no model `{wanted}`; it lists {names}")
+        raise Failure(Kind.MISCONFIGURED, f"the server has no model `{wanted}`; it lists {names}")
     return entries[0] if len(entries) == 1 else None

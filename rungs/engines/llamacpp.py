@@ -5,7 +5,7 @@ from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.engines.facts import Description, Load, Traits
 from fallback_ladder.rungs.engines.gauges import Gauges, Series, total, whole
 from fallback_ladder.rungs.engines.plain import SelfHosted
-from fallback_ladder.rungs.engines.server import Caller
+from fallback_ladder.rungs.transport.upstream import Caller
 
 _RUNNING, _WAITING, _STEPS = "llamacpp:requests_processing", "llamacpp:requests_deferred", "llamacpp:n_decode_total"
 _PREFILL = ("llamacpp:prompt_tokens_total", "llamacpp:prompt_seconds_total")

@@ -4,7 +4,7 @@ from typing import Any
 from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.engines.facts import Description, Traits
 from fallback_ladder.rungs.engines.plain import SelfHosted
-from fallback_ladder.rungs.engines.server import Caller
+from fallback_ladder.rungs.transport.upstream import Caller
 
 _DEFAULT_CONTEXT = 4096
 

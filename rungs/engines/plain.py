@@ -5,8 +5,8 @@ from typing import Any
 
 from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.engines.facts import Description, Load, Traits
-from fallback_ladder.rungs.engines.server import Caller
-from fallback_ladder.rungs.engines.trouble import Trouble
+from fallback_ladder.rungs.transport.failure import Failure
+from fallback_ladder.rungs.transport.upstream import Caller
 
 
 class Engine:
@@ -22,11 +22,11 @@ class Engine:
         return replace(listed, context_tokens=count(dig(entry, "max_model_len")) or count(dig(entry, "context_length")))
 
     async def check(self, caller: Caller) -> None:
-        """Raise Trouble unless the server says that it is healthy."""
+        """Raise Failure unless the server says that it is healthy."""
         try:
             await caller.get(caller.server.api("/models"))
-        except Trouble as trouble:
-            if not is_absent(trouble):
+        except Failure as failure:
+            if not is_absent(failure):
                 raise
 
     async def load(self, caller: Caller) -> Load:
@@ -41,11 +41,11 @@ class SelfHosted(Engine):
     async def check(self, caller: Caller) -> None:
         try:
             await caller.get(caller.server.root(self.health_path))
-        except Trouble as trouble:
-            if not is_absent(trouble):
+        except Failure as failure:
+            if not is_absent(failure):
                 raise
             await super().check(caller)  # a gateway may pass /v1 alone
 
 
-def is_absent(trouble: Trouble) -> bool:
-    return trouble.said is not None and trouble.said.status in (404, 405)
+def is_absent(failure: Failure) -> bool:
+    return failure.error is not None and failure.error.status in (404, 405)

@@ -5,7 +5,7 @@ from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.engines.facts import Description, Load, Traits
 from fallback_ladder.rungs.engines.gauges import Gauges, Series, highest, total, whole
 from fallback_ladder.rungs.engines.plain import SelfHosted
-from fallback_ladder.rungs.engines.server import Caller
+from fallback_ladder.rungs.transport.upstream import Caller
 
 _RUNNING, _WAITING, _KV = "sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"
 _LIVE_TOKENS, _GENERATED = "sglang:realtime_tokens_total", "sglang:generation_tokens_total"

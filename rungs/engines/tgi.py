@@ -5,7 +5,7 @@ from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.engines.facts import Description, Load, Traits
 from fallback_ladder.rungs.engines.gauges import Gauges, total, whole
 from fallback_ladder.rungs.engines.plain import SelfHosted
-from fallback_ladder.rungs.engines.server import Caller
+from fallback_ladder.rungs.transport.upstream import Caller
 
 _RUNNING, _WAITING, _STEPS = "tgi_batch_current_size", "tgi_queue_size", "tgi_batch_inference_success"
 _GAUGES = Gauges(_RUNNING, _WAITING, _STEPS)

@@ -1,7 +1,7 @@
 from fallback_ladder.rungs.engines.facts import Load, Traits
 from fallback_ladder.rungs.engines.gauges import Gauges, highest, total, whole
 from fallback_ladder.rungs.engines.plain import SelfHosted
-from fallback_ladder.rungs.engines.server import Caller
+from fallback_ladder.rungs.transport.upstream import Caller
 
 _RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 _KV, _OLD_KV = "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"

@@ -2,11 +2,11 @@
 
 from hypothesis import settings
 
-from fallback_ladder.router.core import vigil
+from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.ladder import Ladders
 from fallback_ladder.router.core.need import Need
+from fallback_ladder.router.core.probes import Result
 from fallback_ladder.router.core.selector import place
-from fallback_ladder.router.core.vigil import Result
 from fallback_ladder.rungs.config import Settings
 from fallback_ladder.rungs.engines.facts import Description, Traits
 
@@ -43,11 +43,11 @@ class Rig:
 
 
 def probe(endpoint, now, result=Result.PASSED):
-    vigil.judge_probe(endpoint, result, "probe failed", now, now)
+    probes.judge_probe(endpoint, result, "probe failed", now, now)
 
 
 def canary(endpoint, now, result=Result.PASSED, started=None):
-    return vigil.judge_canary(endpoint, result, "canary failed", now if started is None else started, now)
+    return probes.judge_canary(endpoint, result, "canary failed", now if started is None else started, now)
 
 
 def fail(endpoint, now=0):

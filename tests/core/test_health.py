@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from fallback_ladder.router.core import vigil
+from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.need import Need
-from fallback_ladder.router.core.vigil import Result
+from fallback_ladder.router.core.probes import Result
 from fallback_ladder.rungs.engines.facts import Load
 
 from .rig import STREAM, WHOLE, Rig, canary, fail, file, probe, revive
@@ -92,30 +92,30 @@ def test_a_reload_keeps_what_is_known_and_starts_what_is_new_down():
 )
 def test_which_probes_are_repeated_before_they_count(balanced, repeated):
     gpu = Rig(gpu={"balanced": balanced}).gpu
-    assert {result for result in Result if vigil.needs_repeat(gpu, result)} == repeated
+    assert {result for result in Result if probes.needs_repeat(gpu, result)} == repeated
 
 
 def test_a_hosted_api_is_probed_only_while_it_is_not_up():
     hosted = Rig(hosted={"balanced": True}).hosted
-    assert vigil.wants_probes(hosted)
+    assert probes.wants_probes(hosted)
     hosted.description = replace(hosted.description, engine="openai")
     hosted.begin(WHOLE, 0)
-    assert not vigil.wants_probes(hosted)
-    assert not vigil.wants_canary(hosted, 100)
+    assert not probes.wants_probes(hosted)
+    assert not probes.wants_canary(hosted, 100)
     fail(hosted, 100)
-    assert vigil.wants_probes(hosted)
+    assert probes.wants_probes(hosted)
 
 
 def test_a_canary_follows_silence_only_while_requests_are_outstanding(gpu):
-    assert not vigil.wants_canary(gpu, 100)
+    assert not probes.wants_canary(gpu, 100)
     flight = gpu.begin(STREAM, 100)
     gpu.capacity.output(flight, 102)
-    assert [vigil.wants_canary(gpu, now) for now in (106.9, 107)] == [False, True]
+    assert [probes.wants_canary(gpu, now) for now in (106.9, 107)] == [False, True]
 
 
 @pytest.mark.parametrize(("tokens", "state"), [(11, "up"), (10, "down"), (0, "down")])
 def test_a_lost_probe_or_canary_is_forgiven_while_the_token_count_advances(tokens, state):
-    for judge in (vigil.judge_probe, vigil.judge_canary):
+    for judge in (probes.judge_probe, probes.judge_canary):
         gpu = Rig(gpu={}).gpu
         gpu.capacity.report(Load(progress=10), 0)
         gpu.capacity.report(Load(progress=tokens), 3)
@@ -158,6 +158,6 @@ def test_a_client_that_is_not_reading_does_not_make_a_server_look_hung(gpu):
 
 
 def test_a_server_that_may_be_loading_its_model_gets_ever_longer_for_a_canary(gpu):
-    assert vigil.canary_patience(gpu, 3) == 5
+    assert probes.canary_patience(gpu, 3) == 5
     fail(gpu)
-    assert [vigil.canary_patience(gpu, timeouts) for timeouts in (0, 1, 2, 3, 5000)] == [5, 10, 20, 30, 30]
+    assert [probes.canary_patience(gpu, timeouts) for timeouts in (0, 1, 2, 3, 5000)] == [5, 10, 20, 30, 30]

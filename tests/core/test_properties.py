@@ -6,10 +6,10 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fallback_ladder.router.core import vigil
+from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.need import Need
-from fallback_ladder.router.core.vigil import Result
+from fallback_ladder.router.core.probes import Result
 from fallback_ladder.rungs.engines.facts import Load
 
 from .rig import STREAM, Rig, canary, fail, fill, probe, revive, seeded
@@ -36,7 +36,7 @@ EVENTS = {
     "fail": fail,
 }
 FAILURES = {
-    "refused connection": lambda endpoint, now: vigil.fall(endpoint, "connection refused", now),
+    "refused connection": lambda endpoint, now: probes.fall(endpoint, "connection refused", now),
     "unhealthy probe": fail,
     "lost probe": lambda endpoint, now: probe(endpoint, now, Result.LOST),
     "failed canary": lambda endpoint, now: canary(endpoint, now, Result.FAILED),

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from fallback_ladder.rungs.engines.pools import Pools
-from fallback_ladder.rungs.engines.server import Caller, Server
+from fallback_ladder.rungs.transport.pools import Pools
+from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 
 from .pages import page
 
@@ -46,7 +46,7 @@ async def canned(pools):
         server = Canned(pages)
         listeners.append(await asyncio.start_server(server.handle, "127.0.0.1", 0))
         server.port = listeners[-1].sockets[0].getsockname()[1]
-        server.caller = Caller(Server(f"http://127.0.0.1:{server.port}{base}", **settings), pools.fresh)
+        server.caller = Caller(Upstream(f"http://127.0.0.1:{server.port}{base}", **settings), pools.fresh)
         return server
 
     yield start

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from fallback_ladder.rungs.engines.gauges import MAX_SERIES, Gauges
 from fallback_ladder.rungs.engines.identify import ENGINES
-from fallback_ladder.rungs.engines.server import MAX_PAGE_BYTES, Page
+from fallback_ladder.rungs.transport.upstream import MAX_PAGE_BYTES, Page
 
 from .pages import FAKES, seeded
 

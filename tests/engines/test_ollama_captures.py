@@ -5,7 +5,7 @@ import pytest
 from fallback_ladder.rungs.engines.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.identify import describe
-from fallback_ladder.rungs.engines.trouble import Kind, Trouble
+from fallback_ladder.rungs.transport.failure import Failure, Kind
 from support.tools import shared
 
 from .pages import look
@@ -47,7 +47,7 @@ async def test_an_unloaded_model_keeps_the_context_last_stated_or_else_the_defau
 
 @pytest.mark.parametrize(("model", "words"), [(None, "several models"), ("nope", "no model `nope`")])
 async def test_a_wrong_or_missing_model_name_gets_the_list(ollama, model, words):
-    with pytest.raises(Trouble, match=f"{words}.*smollm2-open:latest, smollm2:latest"):
+    with pytest.raises(Failure, match=f"{words}.*smollm2-open:latest, smollm2:latest"):
         await look(await ollama(model=model))
 
 
@@ -62,6 +62,6 @@ async def test_a_wrong_or_missing_model_name_gets_the_list(ollama, model, words)
     ],
 )
 async def test_its_errors_are_classified(ollama, name, kind):
-    with pytest.raises(Trouble) as caught:
+    with pytest.raises(Failure) as caught:
         await send_canary((await ollama(chat=name)).caller, Description("ollama", "smollm2"))
     assert caught.value.kind is kind

@@ -11,14 +11,14 @@ from fallback_ladder.rungs.config import ServerRung
 from fallback_ladder.rungs.engines.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.identify import describe
-from fallback_ladder.rungs.engines.server import MAX_PAGE_BYTES, Caller, Server
-from fallback_ladder.rungs.engines.trouble import Kind, Trouble
+from fallback_ladder.rungs.transport.failure import Failure, Kind
+from fallback_ladder.rungs.transport.upstream import MAX_PAGE_BYTES, Caller, Upstream
 
 from .pages import ANSWER, FAKES, look, models, page
 
 
 async def trouble_of(call):
-    with pytest.raises(Trouble) as caught:
+    with pytest.raises(Failure) as caught:
         await call
     return caught.value
 
@@ -72,7 +72,7 @@ async def test_every_call_has_the_key_and_keeps_the_urls_prefix_and_query(canned
     url = f"127.0.0.1:{server.port}/team/v1/?version=2"
     rules = {"rename": {"max_tokens": "max_completion_tokens"}, "set": {"store": False}}
     rung = ServerRung(name="gpu", url=url, api_key="secret", headers={"X-Team": "search"}, body=rules)
-    server.caller = Caller(Server.of(rung, rung.url[0]), pools.fresh)
+    server.caller = Caller(Upstream.of(rung, rung.url[0]), pools.fresh)
     await send_canary(server.caller, (await look(server))[0])
     assert {target for target, _, _ in server.requests} == {f"/team{path}?version=2" for path in pages}
     assert {(sent["authorization"], sent["x-team"]) for _, sent, _ in server.requests} == {("Bearer secret", "search")}
@@ -100,9 +100,9 @@ async def test_which_model_to_ask_for(canned, listing, settings, outcome):
     if outcome is None:
         assert (await look(server))[0].model == settings["model"]
     else:
-        trouble = await trouble_of(look(server))
-        assert (trouble.kind, outcome in trouble.summary) == (Kind.MISCONFIGURED, True)
-        assert "sk-abc" not in f"{trouble.summary} {trouble.said}"
+        failure = await trouble_of(look(server))
+        assert (failure.kind, outcome in failure.summary) == (Kind.MISCONFIGURED, True)
+        assert "sk-abc" not in f"{failure.summary} {failure.error}"
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ async def test_a_bad_answer_to_a_health_check(canned, health, kind):
 async def test_a_closed_port_is_refused(pools):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
-        caller = Caller(Server(f"http://127.0.0.1:{unheard.getsockname()[1]}/v1"), pools.fresh)
+        caller = Caller(Upstream(f"http://127.0.0.1:{unheard.getsockname()[1]}/v1"), pools.fresh)
         assert (await trouble_of(describe(caller))).kind is Kind.REFUSED
 
 
@@ -178,7 +178,7 @@ async def test_any_value_in_any_field_gives_sound_facts_or_trouble(canned, round
         bodies = {path: raw.partition(b"\r\n\r\n")[2] for path, raw in dice.choice([*FAKES.values(), ollama]).items()}
         values = {path: spoiled(json.loads(raw), dice) for path, raw in bodies.items() if raw.startswith(b"{")}
         server.pages = {path: page(json.dumps(value)) for path, value in values.items()}
-        with suppress(Trouble):
+        with suppress(Failure):
             found, load = await look(server)
             engines.add(found.engine)
             assert isinstance(found.model, str)

@@ -14,7 +14,7 @@ from fallback_ladder.models import ModelProcess, ModelSpec
 from fallback_ladder.models import process as supervisor
 from fallback_ladder.models.cores import cpu_quotas
 from fallback_ladder.rungs.engines.identify import ENGINES, describe
-from fallback_ladder.rungs.engines.server import Caller, Server
+from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 
 from .processes import until
 
@@ -42,7 +42,7 @@ async def test_the_routers_probes_read_it_and_its_default_context_is_capped_by_t
     client = serve(tiny_gguf)
     client.post("/v1/completions", json=REQUEST | {"prompt": [70] * 300, "max_tokens": 80}).raise_for_status()
     async with aiohttp.ClientSession() as session:
-        caller = Caller(Server(str(client.base_url.join("/v1"))), session)
+        caller = Caller(Upstream(str(client.base_url.join("/v1"))), session)
         found = await describe(caller)
         load = await ENGINES[found.engine].load(caller)
     assert (found.engine, found.model, found.context_tokens, found.slots) == ("llamacpp", "tiny", 1024, 4)

@@ -7,7 +7,7 @@ from operate.stage import KEYS, TENANT_KEY, staged
 
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.need import Reason
-from fallback_ladder.router.record import Outcome
+from fallback_ladder.router.request.record import Outcome
 from support.router import until
 from support.tools import ROOT
 

@@ -12,11 +12,11 @@ from typer.testing import CliRunner
 from fallback_ladder import cli
 from fallback_ladder.loadtests.sim.profiles import H100
 from fallback_ladder.loadtests.sim.server import SimServer
-from fallback_ladder.router.app import App
 from fallback_ladder.router.hosts import plain
 from fallback_ladder.router.hosts.listening import bind
+from fallback_ladder.router.http.app import App
+from fallback_ladder.router.live.reload import Reloader
 from fallback_ladder.router.observe.journal import Journal
-from fallback_ladder.router.reload import Reloader
 from fallback_ladder.router.replica import Hosting, Replica
 from fallback_ladder.rungs.config import Source
 from support.router import until
@@ -41,7 +41,7 @@ class Stage:
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         await self._app.start()
-        self._server = plain.Server(plain.configure(self._app))
+        self._server = plain.UvicornServer(plain.configure(self._app))
         self._serving = asyncio.create_task(self._server.serve([listener]))
         await until(lambda: self._server.started)
 

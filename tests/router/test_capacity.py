@@ -5,7 +5,7 @@ import asyncio
 import openai
 import pytest
 
-from fallback_ladder.router.core import line
+from fallback_ladder.router.core import queue
 from support.backend import TEXT, Call
 from support.router import until
 
@@ -163,7 +163,7 @@ async def test_max_wait_can_only_shorten_the_wait(serve, a):
 
 
 async def test_the_queue_is_bounded(serve, a, monkeypatch):
-    monkeypatch.setattr(line, "MAX_WAITERS", 2)
+    monkeypatch.setattr(queue, "MAX_WAITERS", 2)
     gate = a.hold()
     router = await serve({"a": {"url": a, **ONE_SLOT}}, {"max_wait_seconds": 600})
     asking = [await router.begin(), *(asyncio.create_task(router.ask()) for _ in range(2))]

@@ -7,8 +7,8 @@ import re
 import pytest
 from aiohttp import web
 
-from fallback_ladder.router import relay
-from fallback_ladder.rungs.engines.wire import Connection
+from fallback_ladder.router.request import relay
+from fallback_ladder.rungs.transport.connection import Connection
 from support.backend import TEXT, failing
 from support.router import until
 from support.tools import shared
@@ -139,7 +139,7 @@ async def test_on_a_busy_replica_tokens_are_batched_but_never_the_first(serve, a
         await call.words()
         await call.finish()
 
-    monkeypatch.setattr(Connection, "rest", lambda connection, seconds: rests.append(seconds))
+    monkeypatch.setattr(Connection, "pause_reading", lambda connection, seconds: rests.append(seconds))
     a.script, router = slow_start, await serve({"a": a})
     assert (await router.ask(stream=True)).text == TEXT
     assert rests[:2] == ["the first token", 3600]

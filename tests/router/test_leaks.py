@@ -5,13 +5,13 @@ import gc
 import random
 from collections import Counter
 
-from fallback_ladder.router.attempt import Attempt
-from fallback_ladder.router.client import Client
 from fallback_ladder.router.core.capacity import Flight
-from fallback_ladder.router.core.line import Waiter
-from fallback_ladder.router.record import Record
-from fallback_ladder.router.stream import Stream
-from fallback_ladder.router.walk import Walk
+from fallback_ladder.router.core.queue import Waiter
+from fallback_ladder.router.http.client import Client
+from fallback_ladder.router.request.attempt import Attempt
+from fallback_ladder.router.request.record import Record
+from fallback_ladder.router.request.stream import Stream
+from fallback_ladder.router.request.walk import Walk
 from support.backend import Call, failing
 from support.router import until
 

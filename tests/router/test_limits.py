@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fallback_ladder.router import relay, sse
-from fallback_ladder.router.errors import ApiError
-from fallback_ladder.router.request import MAX_DEPTH, parse_body, read_ask
-from fallback_ladder.router.stream import Stream
-from fallback_ladder.rungs.engines.trouble import Trouble
+from fallback_ladder.router.http.errors import ApiError
+from fallback_ladder.router.request import relay, sse
+from fallback_ladder.router.request.body import MAX_DEPTH, parse_body, read_ask
+from fallback_ladder.router.request.stream import Stream
+from fallback_ladder.rungs.transport.failure import Failure
 from support.router import until
 
 MESSAGES = '"messages": [{"role": "user", "content": "hi"}]'
@@ -135,13 +135,13 @@ choices = st.fixed_dictionaries(
     st.lists(st.fixed_dictionaries({"choices": st.lists(choices, max_size=2) | values}, optional={"usage": values})),
     st.booleans(),
 )
-def test_any_events_give_trouble_or_a_valid_stream(chunks, chat):
+def test_any_events_give_a_failure_or_a_valid_stream(chunks, chat):
     stream, sent = Stream(read_ask({"messages": [{}], "prompt": "", "stream": True}, chat, None)), b""
     stream.begin_leg("m", {}, asked_for_usage=True)
     try:
         for chunk in chunks:
             sent += stream.accept(chunk)
-    except Trouble:
+    except Failure:
         pass
     else:
         assert not stream.is_finished or stream.as_whole()["choices"][0]["finish_reason"] == "stop"

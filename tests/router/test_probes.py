@@ -8,7 +8,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from fallback_ladder.rungs.engines import pools
+from fallback_ladder.rungs.transport import pools
 from support.backend import TEXT, Call, failing
 from support.router import until
 

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from fallback_ladder.router import reload
+from fallback_ladder.router.live import reload
 from fallback_ladder.rungs.config import Source
 from support.backend import TEXT
 from support.router import ladder_file, until

@@ -7,12 +7,12 @@ import time
 import pytest
 import yaml
 
-from fallback_ladder.router.app import App
 from fallback_ladder.router.clock import Clock
 from fallback_ladder.router.hosts import plain
 from fallback_ladder.router.hosts.listening import bind
+from fallback_ladder.router.http.app import App
+from fallback_ladder.router.live.reload import Reloader
 from fallback_ladder.router.observe.journal import Journal
-from fallback_ladder.router.reload import Reloader
 from fallback_ladder.router.replica import Hosting, Replica
 from fallback_ladder.rungs.config import Source
 from support.backend import Backend
@@ -48,7 +48,7 @@ class LocalRouter(RouterClient):
             reloader.settings, Hosting(Journal(self.log.extend), reloader, clock=self.clock, **hosting)
         )
         self._listener, self._app = bind("127.0.0.1", 0), App.of(self.replica)
-        self._server = plain.Server(plain.configure(self._app))
+        self._server = plain.UvicornServer(plain.configure(self._app))
         super().__init__(f"http://127.0.0.1:{self._listener.getsockname()[1]}", key=key)
 
     async def start(self):

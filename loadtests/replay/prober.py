@@ -1,0 +1,84 @@
+"""One endpoint's probes and canaries in virtual time. The routing core judges them."""
+
+from collections.abc import Callable
+
+from fallback_ladder.loadtests.replay.world import Client, Clock, VirtualServer
+from fallback_ladder.loadtests.sim.engine import Job
+from fallback_ladder.router.core import probes
+from fallback_ladder.router.core.endpoint import Endpoint
+from fallback_ladder.router.core.probes import Result
+from fallback_ladder.rungs.engines.facts import Description, Load, Traits
+
+_CANARY_PROMPT_TOKENS, _CANARY_TOKENS = 4, 1
+
+
+class Prober:
+    def __init__(
+        self, endpoint: Endpoint, server: VirtualServer, clock: Clock, settled: Callable[["Prober", bool], None]
+    ):
+        """`settled` hears of each judgment, and whether it found the server hung."""
+        self.endpoint, self.server = endpoint, server
+        self._clock, self._settled = clock, settled
+        self._canary: Job[Client] | None = None
+        self._canary_started = 0.0
+        self._timeouts = 0
+        stand_in = server.stand_in
+        if stand_in.is_opaque:
+            endpoint.description = Description("openai", stand_in.model)
+        else:
+            context = stand_in.profile.context_tokens
+            endpoint.description = Description("vllm", stand_in.model, Traits(continues=True), context)
+        if server.accepts:
+            endpoint.health.start_up()
+        self._tick()
+
+    def _tick(self) -> None:
+        if probes.wants_probes(self.endpoint):
+            self._probe()
+        self.check()
+        self._clock.after(self.endpoint.timings.probe_interval_seconds, self._tick)
+
+    def _probe(self) -> None:
+        endpoint, server, now = self.endpoint, self.server, self._clock.now
+        server.catch_up()
+        endpoint.capacity.probe_started()
+        if server.accepts and not server.stand_in.is_opaque and not endpoint.is_balanced:
+            engine = server.engine
+            load = Load(engine.running, engine.waiting, engine.kv_usage, engine.generation_tokens_total)
+            endpoint.capacity.report(load, now)
+        probes.judge_probe(endpoint, Result.PASSED if server.accepts else Result.FAILED, "unreachable", now, now)
+        self._settled(self, False)
+
+    def check(self) -> None:
+        """Send a canary, if one is called for."""
+        if self._canary or not probes.wants_canary(self.endpoint, self._clock.now):
+            return
+        self.endpoint.suspect, self._canary_started = False, self._clock.now
+        self.endpoint.capacity.canary_started()
+        if not self.server.accepts:
+            self._judge(Result.FAILED)
+            return
+        self._canary = self.server.submit(_CANARY_PROMPT_TOKENS, _CANARY_TOKENS, self)
+        self._clock.after(probes.canary_patience(self.endpoint, self._timeouts), self._time_out, self._canary)
+
+    def first_token(self) -> None:
+        pass
+
+    def finished(self) -> None:
+        if self._canary:
+            self._judge(Result.PASSED)
+
+    def cut(self) -> None:
+        self._judge(Result.FAILED)
+
+    def _time_out(self, canary: Job[Client]) -> None:
+        if canary is self._canary:
+            self.server.cancel(canary)
+            self._judge(Result.LOST)
+
+    def _judge(self, result: Result) -> None:
+        self._canary = None
+        self._timeouts = self._timeouts + 1 if result is Result.LOST else 0
+        self.endpoint.capacity.canary_ended()
+        hung = probes.judge_canary(self.endpoint, result, "canary failed", self._canary_started, self._clock.now)
+        self._settled(self, hung)

@@ -1,0 +1,72 @@
+"""The router as one ASGI application."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from starlette.types import Receive, Scope, Send
+
+from fallback_ladder.router.http.routes import IS_CHAT, build_api
+from fallback_ladder.router.replica import Replica
+
+
+class App:
+    """It starts with the server's lifespan, or else with the first request."""
+
+    def __init__(self, make_replica: Callable[[], Awaitable[Replica]]) -> None:
+        self._make_replica = make_replica
+        self._replica: Replica | None = None
+        self._starting = asyncio.Lock()
+        self._api = build_api(lambda: self.replica)
+
+    @classmethod
+    def of(cls, replica: Replica) -> "App":
+        async def given() -> Replica:
+            return replica
+
+        return cls(given)
+
+    @property
+    def replica(self) -> Replica:
+        assert self._replica is not None, "the router has not started"
+        return self._replica
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+            return
+        replica = self._replica or await self.start()
+        # Completions bypass FastAPI, whose middleware would cost more than the relay itself.
+        chat = IS_CHAT.get(scope["path"].removeprefix(scope.get("root_path", "")))
+        if chat is not None and scope.get("method") == "POST":
+            await replica.completions.serve(scope, receive, send, chat)
+        else:
+            await self._api(scope, receive, send)
+
+    async def start(self) -> Replica:
+        async with self._starting:
+            if self._replica is None:
+                replica = await self._make_replica()
+                try:
+                    await replica.start()
+                except BaseException:
+                    await replica.close()
+                    raise
+                self._replica = replica
+            return self._replica
+
+    async def close(self) -> None:
+        if self._replica:
+            await self._replica.close()
+            self._replica = None
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            await self.start()
+        except Exception as error:
+            await send({"type": "lifespan.startup.failed", "message": str(error)})
+            raise
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await self.close()
+        await send({"type": "lifespan.shutdown.complete"})

@@ -1,0 +1,52 @@
+"""Who is asking."""
+
+import hashlib
+import ipaddress
+from collections.abc import Mapping
+
+from starlette.types import Scope
+
+from fallback_ladder.router.http.errors import ApiError
+from fallback_ladder.rungs.config import Key, Settings
+
+
+class Keyring:
+    """Keys are looked up by digest, so the time taken tells nothing of how close a guess came."""
+
+    def __init__(self, settings: Settings, is_vetted: bool) -> None:
+        """`is_vetted` says that the host has already checked who can reach it."""
+        self._owners = {_digest(secret.get_secret_value().encode()): key for key in settings.keys for secret in key.key}
+        self._allows_anonymous = settings.allow_anonymous or is_vetted
+
+    def identify(self, headers: Mapping[bytes, bytes], scope: Scope) -> Key | None:
+        """The caller's key, or None where none is set."""
+        if not self._owners:
+            if not self._allows_anonymous and (peer := scope.get("client")) and _is_remote(peer[0]):
+                message = "This router has no keys, so it serves only its own machine. Set `keys` or `allow_anonymous`."
+                raise ApiError(403, "anonymous_not_allowed", message, kind="permission_error")
+            return None
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        token = token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
+        if key := self._owners.get(_digest(token)):
+            return key
+        message = "The API key is not valid." if token else "Send an API key, as `Authorization: Bearer KEY`."
+        error = ApiError(401, "invalid_api_key", message, kind="authentication_error")
+        error.headers.append((b"www-authenticate", b"Bearer"))
+        raise error
+
+    def require_admin(self, headers: Mapping[bytes, bytes], scope: Scope) -> None:
+        key = self.identify(headers, scope)
+        if key and not key.admin:
+            raise ApiError(403, "admin_required", "This needs a key with `admin: true`.", kind="permission_error")
+
+
+def _digest(token: bytes) -> bytes:
+    return hashlib.sha256(token).digest()
+
+
+def _is_remote(peer: str) -> bool:
+    try:
+        address = ipaddress.ip_address(peer)
+    except ValueError:
+        return False  # a Unix socket, or a test client
+    return not (getattr(address, "ipv4_mapped", None) or address).is_loopback

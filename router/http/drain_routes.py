@@ -1,0 +1,112 @@
+"""Start and end drains over HTTP."""
+
+import time
+from collections.abc import Awaitable
+from dataclasses import asdict
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.requests import Request
+
+from fallback_ladder.router.fleet.member import BoardUnreachable
+from fallback_ladder.router.http.errors import ApiError, invalid, quoted, unavailable
+from fallback_ladder.router.live.drains import Drain, shown_url
+from fallback_ladder.router.observe.view import Json, view_ladders
+from fallback_ladder.router.replica import Replica
+
+_MAX_BODY_BYTES = 2**16
+T = TypeVar("T")
+
+
+class _Order(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    ladder: str
+    rung: str
+    endpoint: str | None = None  # its URL, its host and port, or its pod's name
+    seconds: Annotated[float, Field(gt=0, le=1e9)] | None = None
+
+
+async def start(replica: Replica, request: Request) -> Json:
+    order = await _read(request)
+    endpoint = _endpoint(_rung(replica, order), order)
+    drain = Drain(order.ladder, order.rung, endpoint, order.seconds and time.time() + order.seconds)
+    await _through_board(replica, replica.member.board.start_drain(drain))
+    return {"drain": asdict(drain), "serving_from": view_ladders(replica.registry).get(order.ladder, {}).get("rung")}
+
+
+async def end(replica: Replica, request: Request) -> Json:
+    """A drain can be ended even if what it names has since left the file or the cluster."""
+    order = await _read(request)
+    if order.seconds is not None:
+        raise invalid("seconds: Only a drain that starts has a length.", "seconds")
+    endpoint, unknown = order.endpoint, None
+    try:
+        endpoint = _endpoint(_rung(replica, order), order)
+    except ApiError as error:
+        unknown = error
+    ended = await _through_board(replica, replica.member.board.end_drains(order.ladder, order.rung, endpoint))
+    if unknown and not ended:
+        raise unknown
+    rungs = view_ladders(replica.registry).get(order.ladder, {}).get("rungs", ())
+    rung: Json = next((rung for rung in rungs if rung["name"] == order.rung), {})
+    return {"ended": ended, "state": rung.get("state"), "reason": rung.get("reason")}
+
+
+async def _read(request: Request) -> _Order:
+    # Browsers name the page behind every POST and DELETE, and no page of ours sends one.
+    if "origin" in request.headers:
+        raise ApiError(
+            403, "cross_site", "A web page cannot change drains. Use `ladder drain`.", kind="permission_error"
+        )
+    if not request.headers.get("content-type", "").lower().startswith("application/json"):
+        raise ApiError(415, "unsupported_media_type", "Send JSON, with `Content-Type: application/json`.")
+    body = b""
+    async for part in request.stream():
+        if len(body := body + part) > _MAX_BODY_BYTES:
+            raise ApiError(413, "request_too_large", "The request body is too large for a drain.")
+    try:
+        return _Order.model_validate_json(body)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = str(problem["loc"][0])[:100] if problem["loc"] else None
+        raise invalid(f"{field or 'The body'}: {problem['msg']}.", field) from None
+
+
+async def _through_board(replica: Replica, call: Awaitable[T]) -> T:
+    try:
+        result = await call
+    except BoardUnreachable:
+        message = "The replicas cannot reach each other. Try again, or set `enabled: false` in the ladder file."
+        raise unavailable("fleet_unreachable", message) from None
+    await replica.member.exchange()
+    return result
+
+
+def _rung(replica: Replica, order: _Order) -> Json:
+    ladders = view_ladders(replica.registry)
+    if order.ladder not in ladders:
+        raise _unknown("ladder", order.ladder, list(ladders))
+    rungs: dict[str, Json] = {rung["name"]: rung for rung in ladders[order.ladder]["rungs"]}
+    if order.rung not in rungs:
+        raise _unknown("rung", order.rung, list(rungs))
+    return rungs[order.rung]
+
+
+def _endpoint(rung: Json, order: _Order) -> str | None:
+    """The URL of the endpoint that the order names, if it names one."""
+    if order.endpoint is None:
+        return None
+    for endpoint in rung["endpoints"]:
+        if order.endpoint == endpoint["name"] or _bare(order.endpoint) == _bare(endpoint["url"]):
+            return str(endpoint["url"])
+    raise _unknown("endpoint", order.endpoint, [each["name"] or each["url"] for each in rung["endpoints"]])
+
+
+def _bare(url: str) -> str:
+    return shown_url(url.strip()).rpartition("://")[2].rstrip("/").removesuffix("/v1")
+
+
+def _unknown(what: str, name: str, known: list[str]) -> ApiError:
+    message = f"There is no {what} {quoted(name)}. There are: {', '.join(known) or 'none'}."
+    return ApiError(404, f"unknown_{what}", message, param=what)

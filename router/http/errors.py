@@ -1,0 +1,81 @@
+"""Errors as an OpenAI client expects them."""
+
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fallback_ladder.rungs.transport.failure import ServerError
+
+Headers = list[tuple[bytes, bytes]]
+_LONGEST_QUOTE = 4000
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, code: str | None, message: str, *, param: str | None = None, kind: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.message, self.param = status, code, message, param
+        self.kind = kind or ("server_error" if status >= 500 else "invalid_request_error")
+        self.headers: Headers = []
+        self.is_ours = True  # so it quotes no server, and its code is safe to log
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {"error": {"message": self.message, "type": self.kind, "param": self.param, "code": self.code}}
+
+
+class Scrubber:
+    """Takes the ladder file's secrets out of text that a server wrote."""
+
+    def __init__(self) -> None:
+        self._secrets: list[str] = []
+
+    def learn(self, secrets: Iterable[str]) -> None:
+        """Earlier ones are kept: a request that began before a rotation still carries them."""
+        self._secrets = sorted({*self._secrets, *secrets}, key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[hidden]")
+        return text
+
+
+def invalid(message: str, param: str | None = None) -> ApiError:
+    return ApiError(400, None, message, param=param)
+
+
+def relayed(said: ServerError, scrub: Scrubber) -> ApiError:
+    """A server's complaint about the request."""
+
+    def clean(text: str | None) -> str | None:
+        return text and scrub(text)[:_LONGEST_QUOTE]
+
+    status = said.status if said.status < 500 else 400
+    error = ApiError(
+        status, clean(said.code), clean(said.message) or "", param=clean(said.param), kind=clean(said.type)
+    )
+    error.is_ours = False
+    return error
+
+
+def unavailable(code: str, message: str) -> ApiError:
+    """A 503. The delay is jittered, so that clients who were refused together do not return together."""
+    error = ApiError(503, code, message)
+    error.headers.append((b"retry-after", b"%d" % random.randint(1, 4)))
+    return error
+
+
+def shutting_down() -> ApiError:
+    error = unavailable("shutting_down", "This router is shutting down.")
+    error.headers.append((b"connection", b"close"))
+    return error
+
+
+def listing(reasons: Mapping[str, str]) -> str:
+    return ", ".join([f"{rung}={reason}" for rung, reason in reasons.items()])
+
+
+def quoted(text: str) -> str:
+    """A client's own words, short enough to hand back."""
+    return f"`{text[:100]}`"

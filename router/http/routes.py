@@ -1,0 +1,99 @@
+"""Every route but the two that answer completions."""
+
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from fallback_ladder.router.http import drain_routes
+from fallback_ladder.router.http.errors import ApiError, shutting_down
+from fallback_ladder.router.observe import metrics
+from fallback_ladder.router.observe.page import PAGE, PAGE_HEADERS
+from fallback_ladder.router.replica import Replica
+from fallback_ladder.rungs.codec import dumps
+from fallback_ladder.rungs.config import Key
+
+_NO_SUCH_ROUTE = "There is no such route. Completions are at POST /v1/chat/completions, so a base URL ends in /v1."
+IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
+
+
+def build_api(replica: Callable[[], Replica]) -> FastAPI:
+    api = FastAPI(title="Fallback Ladder", version=version("fallback-ladder"), docs_url=None, redoc_url=None)
+    created = int(time.time())
+
+    def identify(request: Request) -> Key | None:
+        return replica().registry.keyring.identify(dict(request.scope["headers"]), request.scope)
+
+    def require_admin(request: Request) -> None:
+        replica().registry.keyring.require_admin(dict(request.scope["headers"]), request.scope)
+
+    def model(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": created, "owned_by": "fallback-ladder"}
+
+    @api.get("/v1/models")
+    async def models(request: Request) -> Response:
+        """The ladders and aliases that this key may use."""
+        return _json({"object": "list", "data": [*map(model, replica().registry.catalogue.names(identify(request)))]})
+
+    @api.get("/v1/models/{name:path}")
+    async def one_model(name: str, request: Request) -> Response:
+        replica().registry.catalogue.resolve(name, identify(request))
+        return _json(model(name))
+
+    @api.get("/healthz")
+    async def healthz() -> Response:
+        return _json({"status": "ok"})
+
+    @api.get("/readyz")
+    async def readyz() -> Response:
+        """Ready means probed once and not draining, even with every rung down."""
+        if replica().completions.is_closed:
+            raise shutting_down()
+        return _json({"status": "ready"})
+
+    @api.get("/metrics")
+    async def prometheus() -> Response:
+        overview = await replica().member.overview()
+        return Response(metrics.render(overview.totals, overview.status), media_type=metrics.CONTENT_TYPE)
+
+    @api.get("/ladder/status")
+    async def status(request: Request) -> Response:
+        require_admin(request)
+        return _json((await replica().member.overview()).status)
+
+    @api.post("/ladder/drains")
+    async def start_drain(request: Request) -> Response:
+        """Takes `{"ladder", "rung", "endpoint"?, "seconds"?}`."""
+        require_admin(request)
+        return _json(await drain_routes.start(replica(), request))
+
+    @api.delete("/ladder/drains")
+    async def end_drain(request: Request) -> Response:
+        """Takes `{"ladder", "rung", "endpoint"?}`."""
+        require_admin(request)
+        return _json(await drain_routes.end(replica(), request))
+
+    @api.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return Response(PAGE, media_type="text/html", headers=PAGE_HEADERS)
+
+    @api.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        response = _json(error.body, error.status)
+        response.raw_headers += error.headers
+        return response
+
+    @api.exception_handler(HTTPException)
+    async def misrouted(request: Request, error: HTTPException) -> Response:
+        status = 405 if request.scope["path"] in IS_CHAT else error.status_code
+        message = _NO_SUCH_ROUTE if status == 404 else f"This route does not take {request.method[:10]}."
+        return await refuse(request, ApiError(status, "unknown_route", message))
+
+    return api
+
+
+def _json(body: Any, status: int = 200) -> Response:
+    return Response(dumps(body), status, {"cache-control": "no-store"}, "application/json")

@@ -1,0 +1,1 @@
+"""The running parts that the ladder file calls for."""

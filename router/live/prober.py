@@ -1,0 +1,204 @@
+"""One endpoint's probes and canaries. This makes the calls; `core.probes` says what they mean."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from fallback_ladder.router.clock import Clock
+from fallback_ladder.router.core import probes
+from fallback_ladder.router.core.endpoint import Endpoint
+from fallback_ladder.router.core.health import State
+from fallback_ladder.router.core.probes import Result
+from fallback_ladder.router.http.errors import Scrubber
+from fallback_ladder.router.request import outgoing
+from fallback_ladder.rungs.engines.canary import send_canary
+from fallback_ladder.rungs.engines.facts import Description
+from fallback_ladder.rungs.engines.identify import describe
+from fallback_ladder.rungs.transport.failure import Failure, Kind
+from fallback_ladder.rungs.transport.pools import Pools
+from fallback_ladder.rungs.transport.upstream import Caller, Upstream
+
+_DESCRIBE_SECONDS = 30.0  # a server can change its model or context without ever being down
+_CANARY_GAP_SECONDS = 1.0
+_LONGEST_QUOTE = 200
+_CANARY_RESULTS = {Kind.TIMEOUT: Result.LOST, Kind.OVERLOADED: Result.BUSY}
+_PROBE_RESULTS = _CANARY_RESULTS | {Kind.BROKEN: Result.LOST}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ProberContext:
+    """What all the probers of one replica share."""
+
+    clock: Clock
+    pools: Pools
+    scrub: Scrubber
+    on_change: Callable[[], None]
+    on_hang: Callable[[str], None]  # given the URL
+
+
+class Prober:
+    def __init__(self, endpoint: Endpoint, server: Upstream, context: ProberContext, is_first_round: bool) -> None:
+        self.endpoint, self.server = endpoint, server
+        self.clock, self.pools = context.clock, context.pools
+        self.neighbours = [self]  # every prober of this URL
+        self.probed = asyncio.Event()
+        self._context = context
+        self._description: Description | None = None  # since its last fall
+        self._described_at = -math.inf
+        self._noted: tuple[State, str | None] | None = None
+        self._canary: asyncio.Task[None] | None = None
+        self._canary_due = -math.inf
+        self._canary_timeouts = 0
+        self._is_first_round = is_first_round
+        self._loops = [asyncio.create_task(self._repeat(step)) for step in (self._probe, self._read_load)]
+
+    def use(self, server: Upstream) -> None:
+        if server != self.server:
+            self.server, self._description = server, None
+
+    def tick(self, now: float) -> None:
+        if self._loops and not self._canary and now >= self._canary_due and probes.wants_canary(self.endpoint, now):
+            self._canary = asyncio.create_task(self._test())
+
+    def suspect(self, failure: Failure) -> None:
+        """A request failed here, which may be its own fault."""
+        self.endpoint.suspect = True
+        if failure.kind is Kind.MISCONFIGURED:
+            self.endpoint.problem, self._description = failure.summary, None
+            self._note()
+        self.tick(self.clock.now())
+
+    def fall(self, problem: str) -> None:
+        """Nothing at this URL works, whichever rung names it."""
+        for prober in self.neighbours:
+            probes.fall(prober.endpoint, problem, self.clock.now())
+            prober._note()
+
+    def stop(self) -> list[asyncio.Task[None]]:
+        tasks, self._loops = [*self._loops, *filter(None, [self._canary])], []
+        for task in tasks:
+            task.cancel()
+        self.probed.set()
+        return tasks
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            started = self.clock.now()
+            await step()
+            # In short sleeps, so that a shorter interval in a reloaded file takes effect.
+            while (left := started + self.endpoint.timings.probe_interval_seconds - self.clock.now()) > 0:  # noqa: ASYNC110
+                await asyncio.sleep(min(max(left, 0.002), 1))
+
+    async def _probe(self) -> None:
+        endpoint, started = self.endpoint, self.clock.now()
+        if not probes.wants_probes(endpoint):
+            return
+        patience = endpoint.timings.probe_timeout_seconds
+        failure = await self._call(self._check, self.pools.probes, patience)
+        if probes.needs_repeat(endpoint, _result(failure, _PROBE_RESULTS)):
+            failure = await self._call(self._check, self.pools.fresh, patience)
+        result = _result(failure, _PROBE_RESULTS)
+        if self._is_first_round and result in (Result.PASSED, Result.BUSY) and endpoint.model:
+            endpoint.health.start_up()
+            await self._read_load()
+        elif not (failure and failure.kind is Kind.OURS):
+            probes.judge_probe(endpoint, result, self._explain("probe", failure), started, self.clock.now())
+        self._is_first_round = False
+        self._note()
+        self.probed.set()
+        self.tick(self.clock.now())
+
+    async def _check(self, caller: Caller) -> None:
+        await self._describe(caller)
+        await outgoing.engine_of(self.endpoint).check(caller)
+
+    async def _describe(self, caller: Caller) -> Description:
+        description = self._description
+        if description is None or description.is_guess or self.clock.now() - self._described_at >= _DESCRIBE_SECONDS:
+            description = await describe(caller, description)
+            if caller.server is self.server:
+                self._description = self.endpoint.description = description
+                self._described_at = self.clock.now()
+        return description
+
+    async def _read_load(self) -> None:
+        """Apart from the health probe, so that a slow metrics page never makes a server fall."""
+        endpoint = self.endpoint
+
+        async def read(caller: Caller) -> None:
+            endpoint.capacity.probe_started()
+            endpoint.capacity.report(await outgoing.engine_of(endpoint).load(caller), self.clock.now())
+
+        readers = (prober for prober in self.neighbours if prober.endpoint.health.reachable)
+        if self is next((prober for prober in readers if not prober.endpoint.is_balanced), None):
+            await self._call(read, self.pools.probes, endpoint.timings.probe_timeout_seconds)
+
+    async def _test(self) -> None:
+        endpoint, started = self.endpoint, self.clock.now()
+        endpoint.suspect = False
+        endpoint.capacity.canary_started()
+        try:
+            patience = probes.canary_patience(endpoint, self._canary_timeouts)
+            failure = await self._call(self._generate, self.pools.fresh, patience)
+            if failure and endpoint.is_balanced and endpoint.health.state is not State.DOWN:
+                failure = await self._call(self._generate, self.pools.fresh, patience)
+            if not (failure and failure.kind is Kind.OURS):
+                self._judge_canary(failure, started)
+        finally:
+            endpoint.capacity.canary_ended()
+            gap = min(endpoint.timings.probe_interval_seconds, _CANARY_GAP_SECONDS)
+            self._canary, self._canary_due = None, started + gap
+
+    async def _generate(self, caller: Caller) -> None:
+        await send_canary(caller, await self._describe(caller))
+        self._described_at = -math.inf  # it may have loaded the model, and so know its context
+
+    def _judge_canary(self, failure: Failure | None, started: float) -> None:
+        result, problem = _result(failure, _CANARY_RESULTS), self._explain("canary", failure)
+        self._canary_timeouts = self._canary_timeouts + 1 if result is Result.LOST else 0
+        if probes.judge_canary(self.endpoint, result, problem, started, self.clock.now()):
+            self.fall(problem)
+            self._context.on_hang(self.endpoint.url)
+        self._note()
+
+    async def _call(
+        self, call: Callable[[Caller], Awaitable[Any]], session: aiohttp.ClientSession, seconds: float
+    ) -> Failure | None:
+        try:
+            async with self.clock.timeout(seconds):
+                await call(Caller(self.server, session))
+        except TimeoutError:
+            return Failure(Kind.TIMEOUT, f"no answer in {seconds:g} s")
+        except Failure as failure:
+            return failure
+        except Exception as error:  # whatever a server sends, its prober must go on
+            log.exception("A probe could not be read")
+            return Failure(Kind.FAILED, f"the reply could not be read ({type(error).__name__})")
+        return None
+
+    def _explain(self, call: str, failure: Failure | None) -> str:
+        """The router's own calls hold no one's prompt, so the server's words may be shown."""
+        if failure is None:
+            return ""
+        scrub = self._context.scrub
+        quote = " ".join(scrub(failure.error.message).split())[:_LONGEST_QUOTE] if failure.error else ""
+        return f"{call} failed: {scrub(failure.summary)}" + (f" ({quote})" if quote else "")
+
+    def _note(self) -> None:
+        health = self.endpoint.health
+        if health.state is State.DOWN and not health.reachable:
+            self._description = None
+        if self._noted != (noted := (health.state, self.endpoint.problem)):
+            self._noted = noted
+            self._context.on_change()
+
+
+def _result(failure: Failure | None, results: dict[Kind, Result]) -> Result:
+    return results.get(failure.kind, Result.FAILED) if failure else Result.PASSED

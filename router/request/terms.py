@@ -1,0 +1,91 @@
+"""Which ladder a request is for, and how far down it agrees to go."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fallback_ladder.router.core.ladder import LadderState
+from fallback_ladder.router.http.errors import ApiError, invalid, quoted
+from fallback_ladder.rungs.config import Key, Settings
+
+_ANY = "*"
+_MAX_AGE = re.compile(rb"max-age=\"?(\d{1,12})")
+
+
+class Catalogue:
+    """The names that clients may give as `model`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._ladders = {alias: name for name, ladder in settings.ladders.items() for alias in (name, *ladder.aliases)}
+
+    def names(self, key: Key | None) -> list[str]:
+        return [alias for alias, name in self._ladders.items() if alias != _ANY and _may_use(key, name)]
+
+    def resolve(self, model: Any, key: Key | None) -> str:
+        if not isinstance(model, str) and (model is not None or _ANY not in self._ladders):
+            raise invalid(f"`model` must be a name. {self._offer(key)}", "model")
+        name = self._ladders.get(model or "") or self._ladders.get(_ANY)
+        if name is None or not _may_use(key, name):
+            message = f"The model {quoted(model or '')} does not exist. {self._offer(key)}"
+            raise ApiError(404, "model_not_found", message, param="model")
+        return name
+
+    def _offer(self, key: Key | None) -> str:
+        return f"This router serves: {', '.join(self.names(key)) or 'nothing to this key'}."
+
+
+@dataclass(slots=True)
+class Terms:
+    max_wait: float
+    allowed: frozenset[str] | None = None  # rung names; None allows all
+    fills_cache: bool = True
+    max_age: float = math.inf  # of a cached answer; below zero, none will do
+
+
+def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | None) -> Terms:
+    """The headers can only narrow what the key allows."""
+    terms = Terms(ladder.policy.max_wait_seconds)
+    floors, skips = _rungs(headers, b"x-ladder-floor", ladder), _rungs(headers, b"x-ladder-skip", ladder)
+    if grant := key and key.ladders and key.ladders[ladder.name]:
+        floors += [grant.floor] if grant.floor else []
+        skips += grant.skip
+    if floors or skips:
+        lowest = min(map(ladder.names.index, floors), default=len(ladder.names))
+        terms.allowed = frozenset(ladder.names[: lowest + 1]).difference(skips)
+        terms.fills_cache = ladder.cache is None or ladder.cache.name not in skips
+    if wait := headers.get(b"x-ladder-max-wait"):
+        terms.max_wait = min(terms.max_wait, _seconds(wait))
+    if control := headers.get(b"cache-control", b"").lower():
+        terms.fills_cache &= b"no-store" not in control
+        if b"no-store" in control or b"no-cache" in control:
+            terms.max_age = -1
+        elif age := _MAX_AGE.search(control):
+            terms.max_age = int(age[1])
+    return terms
+
+
+def _may_use(key: Key | None, ladder: str) -> bool:
+    return key is None or key.ladders is None or ladder in key.ladders
+
+
+def _rungs(headers: Mapping[bytes, bytes], header: bytes, ladder: LadderState) -> list[str]:
+    if header not in headers:
+        return []
+    names = headers[header].decode(errors="replace").replace(",", " ").split()
+    for name in names:
+        if name not in ladder.names:
+            message = f"{header.decode()} names {quoted(name)}, but the rungs are: {', '.join(ladder.names)}."
+            raise ApiError(400, "unknown_rung", message)
+    return names
+
+
+def _seconds(text: bytes) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise invalid("x-ladder-max-wait must be a number of seconds, 0 or more.")
+    return seconds

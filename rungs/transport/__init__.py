@@ -1,0 +1,1 @@
+"""Connections to model servers, and the ways in which a call fails."""

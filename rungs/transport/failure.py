@@ -1,0 +1,162 @@
+"""Every way in which a call to a model server goes wrong, classified once."""
+
+import errno
+import math
+import re
+import socket
+import ssl
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from enum import Enum, auto
+from typing import Any
+
+import aiohttp
+
+from fallback_ladder.rungs.codec import loads
+
+CONNECTION_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+_TOO_LONG = re.compile(
+    r"maximum context length|context_length_exceeded|exceed_context_size|exceeds the (available )?context"
+    r"|cannot be greater than max_model_len|longer than the (maximum model|model's context) length"
+    r"|exceeds the maximum allowed length|(prompt|input) is too long|Input validation error.*`inputs`.*tokens",
+    re.IGNORECASE,
+)
+_OVERLOADED = re.compile(
+    r"overloaded|queue is full|\bbusy\b|too many (queued |pending )?requests|rate.?limit"
+    r"|Context size has been exceeded",
+    re.IGNORECASE,
+)
+_OUR_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+
+
+class Kind(Enum):
+    REFUSED = auto()  # nothing takes connections there
+    BROKEN = auto()  # the connection was lost
+    TIMEOUT = auto()
+    FAILED = auto()  # an error, or an answer that is none
+    MISCONFIGURED = auto()  # the router's key, model name or URL is wrong
+    OVERLOADED = auto()
+    TOO_LONG = auto()
+    REJECTED = auto()  # the request is at fault, or asks more than this server can do
+    OURS = auto()  # the router's own machine ran short
+    MOVED = auto()  # the router took the request out of the server's queue
+
+
+@dataclass(frozen=True, slots=True)
+class ServerError:
+    """A server's error, whichever of the three shapes it came in. It may quote a prompt or a key."""
+
+    status: int
+    message: str
+    type: str | None = None
+    param: str | None = None
+    code: str | None = None
+
+
+class Failure(Exception):
+    """`summary` holds none of the server's text, so it is safe to log."""
+
+    def __init__(
+        self, kind: Kind, summary: str, error: ServerError | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(summary)
+        self.kind, self.summary, self.error, self.retry_after = kind, summary, error, retry_after
+
+
+def from_connection(error: Exception) -> Failure:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return from_failed_connect(error.certificate_error)
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return from_failed_connect(error.os_error)
+    if isinstance(error, aiohttp.ClientResponseError):
+        return Failure(Kind.FAILED, "the reply is not HTTP")
+    return Failure(Kind.BROKEN, "the connection was lost")
+
+
+def from_failed_connect(cause: Exception) -> Failure:
+    if isinstance(cause, ssl.SSLError):
+        return Failure(
+            Kind.REFUSED, f"TLS failed: {getattr(cause, 'verify_message', 'the handshake did not complete')}"
+        )
+    number = getattr(cause, "errno", None)
+    if isinstance(cause, socket.gaierror):
+        return Failure(Kind.BROKEN if number == socket.EAI_AGAIN else Kind.REFUSED, "the host is not found")
+    if number in _OUR_SHORTAGES:
+        return Failure(Kind.OURS, f"the router cannot open a socket ({errno.errorcode[number]})")
+    if number in (errno.EHOSTUNREACH, errno.ENETUNREACH):
+        return Failure(Kind.REFUSED, "there is no route to the host")
+    if isinstance(cause, TimeoutError | ConnectionResetError):
+        return Failure(Kind.BROKEN, "the connection was lost")
+    return Failure(Kind.REFUSED, "connection refused")
+
+
+def from_response(status: int, body: bytes, retry_after: str | None = None) -> Failure:
+    try:
+        error = _read_error(status, loads(body))
+    except ValueError:
+        error = ServerError(status, body[:2000].decode(errors="replace"))
+    kind = _kind(error)
+    summary = f"HTTP {status}"
+    if status in (401, 403):
+        summary += ": the server refuses the router's credentials; check this rung's `api_key` and `headers`"
+        error = ServerError(status, "")  # some servers quote part of the key
+    elif kind is Kind.MISCONFIGURED:
+        summary += ": check this rung's `url` and `model`"
+    return Failure(kind, summary, error, _seconds(retry_after))
+
+
+def from_error_body(body: Any) -> Failure:
+    """An error that came under HTTP 200, as a stream's event or as a whole answer."""
+    fields = body.get("error") or body
+    code = fields.get("code") if isinstance(fields, dict) else None
+    error = _read_error(code if type(code) is int and 400 <= code < 600 else 500, body)
+    if error.message.startswith("Input validation error"):  # TGI gives every event the same status
+        error = _read_error(422, body)
+    return Failure(_kind(error), "an error under HTTP 200", error)
+
+
+def is_error_body(body: dict[str, Any]) -> bool:
+    return bool(body.get("error")) or body.get("object") == "error"
+
+
+def _read_error(status: int, body: Any) -> ServerError:
+    if isinstance(body, list) and body:
+        body = body[0]
+    fields = body if isinstance(body, dict) else {"message": body}
+    if isinstance(fields.get("error"), dict):
+        fields = fields["error"]
+
+    def text(*names: str) -> str | None:
+        return next((fields[name] for name in names if isinstance(fields.get(name), str)), None)
+
+    message = text("message", "error", "detail") or f"The model server answered {status}."
+    return ServerError(status, message, text("type", "error_type"), text("param"), text("code"))
+
+
+def _kind(error: ServerError) -> Kind:
+    status, words = error.status, f"{error.type} {error.code} {error.message[:1000]}"
+    if status in (429, 529):
+        return Kind.OVERLOADED
+    if status == 413 or ((status in (400, 422) or status >= 500) and _TOO_LONG.search(words)):
+        return Kind.TOO_LONG
+    if status in (400, 422):
+        return Kind.REJECTED
+    if status >= 500:
+        is_busy = _OVERLOADED.search(words) or (status == 503 and error.type == "Service Unavailable")
+        return Kind.OVERLOADED if is_busy else Kind.FAILED
+    return Kind.MISCONFIGURED if 300 <= status <= 407 else Kind.FAILED
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    if not retry_after:
+        return None
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            seconds = (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
+        except (ValueError, TypeError, OverflowError):
+            return None
+    return None if math.isnan(seconds) else seconds
