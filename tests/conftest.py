@@ -1,6 +1,11 @@
 import os
+import signal
 
-pytest_plugins = ["support.browser", "support.kube", "support.valkey"]
+pytest_plugins = ["support.browser", "support.kube", "support.relay", "support.valkey", "support.vllm"]
 
 # The tests start hundreds of interpreters, and Ray gives up on one that has to compile its imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that the tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -12,11 +12,15 @@ ROOT = Path(__file__).resolve().parents[2]
 LADDER = [sys.executable, "-m", "fallback_ladder"]
 
 
+def missing(name):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; .ci/run installs it")
+
+
 def program(name):
     """The path of a program on PATH, or among those that `.ci/run` installs."""
     found = shutil.which(name, path=f"{ROOT / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}")
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; .ci/run installs it")
+        missing(name)
     return found
 
 
