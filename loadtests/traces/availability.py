@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from fallback_ladder.loadtests.traces.columns import TIME, Counts, Times
-from fallback_ladder.loadtests.traces.table import Row, Table, has_column, mistake_in, opened, plain
+from fallback_ladder.loadtests.traces.table import Csv, Row, Table, has_column, listed, mistake_in, opened, plain
 from fallback_ladder.rungs import codec
 from fallback_ladder.rungs.config import suggest
 
@@ -48,7 +48,12 @@ def read_supplies(path: Path, rung: str | None, rungs: Sequence[str]) -> list[Su
             return has_counts and has_column(headings, TIME)
 
         wanted = f"`time,rung,servers`, or with `time` and a column for each rung: `time,{','.join(rungs[:2])}`"
-        return _from_table(Table(str(path), text, is_header, wanted), rung, rungs)
+        table = Csv(str(path), text, is_header, wanted)
+        if not is_header(table.headings):
+            missing = "a count of machines or a model rung" if has_column(table.headings, TIME) else "the time"
+            problem = f"has the columns {listed(table.headings)}, and none is a known name for {missing}"
+            raise table.mistake(table.header_line, problem, f"begin it with {wanted}")
+        return _from_table(table, rung, rungs)
 
 
 def _from_samples(path: Path, text: str, rung: str) -> Supply:

@@ -19,16 +19,21 @@ Reading = Callable[[str], float]
 """Raises ValueError."""
 
 TIME = re.compile(
-    r"((arrival|request|start|event)?(timestamp|datetime|time|date)|arrival|created(at)?|at|t|ts|offset|elapsed)"
-    r"(utc|s|sec|ms|min|h)?|(time|offset|elapsed)?(seconds|milliseconds|minutes|hours|days)"
+    r"((arrival|request|start|event)?(timestamp|datetime|time|date)|arrival|arrivedat|created(at)?|at|t|ts|offset|elapsed)"
+    r"(utc|s|sec|[mun]s|min|h)?|(time|timestamp|offset|elapsed)?((milli|micro|nano)?seconds|minutes|hours|days)"
 )
-_UNITS = (
-    (r"milliseconds|ms$", 0.001),
-    (r"minutes|min$", 60.0),
-    (r"hours|h$", 3600.0),
+UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+# As a heading states them, at its end.
+_STATED_UNITS = (
+    (r"milliseconds|ms", 1e-3),
+    (r"microseconds|us", 1e-6),
+    (r"nanoseconds|ns", 1e-9),
+    (r"minutes|min", 60.0),
+    (r"hours|h", 3600.0),
     (r"days", 86400.0),
-    (r"seconds|sec$|..s$|offset|elapsed", 1.0),
+    (r"seconds|sec|s", 1.0),
 )
+_FROM_START = r"offset|elapsed"
 _SPACES = re.compile("[ '\u00a0\u202f\u2009\u2019\ufffd]")
 _NUMBERS = {
     point: re.compile(
@@ -96,6 +101,13 @@ def _clock(cell: str) -> float:
     return hours * 3600 + int(second) * 60 + int(third or 0) + part
 
 
+def _stated_unit(heading: str) -> float | None:
+    """`time_s` and `timeMs` state one. `times` and `status` only happen to end as a unit does."""
+    is_known, is_plural = TIME.fullmatch(plain(heading)), re.search(r"(?i)(^t|time|stamp|date|arrival)s$", heading)
+    text, before = (plain(heading), "") if is_known and not is_plural else (heading, r"(^|[\W_])")
+    return next((unit for words, unit in _STATED_UNITS if re.search(rf"(?i){before}({words})\W*$", text)), None)
+
+
 class Column:
     """Show it every cell with `survey`, and then `read` them."""
 
@@ -140,7 +152,7 @@ class Column:
 
 class Counts(Column):
     def __init__(self, table: Table, index: int, *, words: bool = False) -> None:
-        readings = (partial(_whole, point=point, words=words) for point in ".,")
+        readings = (partial(_whole, point=point, words=words) for point in table.decimal_points)
         super().__init__(table, index, readings, "a whole number, `up` or `down`" if words else "a whole number")
         self._has_bare_digits = False
 
@@ -156,19 +168,24 @@ class Counts(Column):
 class Times(Column):
     """Seconds, from dates, times of day or plain numbers. `read` takes the rows in the file's order."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, index: int | None = None, unit: float | None = None, fix: str = "") -> None:
+        """`unit` is the seconds in one of a plain number. `fix` is other advice for two columns of times."""
         names = [plain(heading) for heading in table.headings]
-        is_split = "date" in names and "time" in names
+        is_split = "date" in names and "time" in names and index in (None, names.index("time"))
         self._date_index = names.index("date") if is_split else None
-        index = names.index("time") if is_split else table.column(TIME)
+        if index is None:
+            index = names.index("time") if is_split else table.column(TIME, f"rename or delete one{fix}")
         assert index is not None
         super().__init__(table, index, (), "a date, a time or a number of seconds")
         self.is_dated = False
         self.is_offset = False  # plain numbers that count from the start
         self.lacks_seconds = True
         self.lacks_hours = False
-        self._unit = next((unit for words, unit in _UNITS if re.search(words, names[index])), None)
+        self.is_whole = True
+        self.unit = unit or _stated_unit(self.heading)
+        """None for plain numbers that do not show theirs. They are read as seconds unless it is set."""
         self._period = math.inf  # after which a clock with no date starts again
+        self._maybe_days: tuple[int, str] | None = None
         self._first: list[float] = []
         self._last = self._carried = 0.0
 
@@ -181,10 +198,15 @@ class Times(Column):
         if not self._readings:
             self._recognise(row[0], cell)
         self.lacks_seconds &= cell.count(":") == 1 and not self.lacks_hours
+        self.is_whole = self.is_whole and not re.search(r"\.\d*[1-9]\d*$|,(?!\d{3}$)\d*[1-9]\d*$", cell)
         super().survey(row)
 
     def read(self, row: Row) -> float:
-        value = super().read(row) * (self._unit or 1)
+        if self._maybe_days and self.unit is None:
+            line, cell = self._maybe_days
+            problem = f"`{cell}` under `{self.heading}` may be seconds, or a spreadsheet's number for a date"
+            raise self.table.mistake(line, problem, "name the column `seconds` or `days`")
+        value = super().read(row) * (self.unit or 1)
         if value < self._last - self._period / 2:
             self._carried += self._period
         self._last = value
@@ -193,12 +215,12 @@ class Times(Column):
     def _recognise(self, line: int, cell: str) -> None:
         if clock := _CLOCK.fullmatch(cell):
             self.lacks_hours = bool(clock[4] and not clock[3])  # how Excel saves a time that has a fraction
-            self._readings, self._unit, self._period = [_clock], 1, 3600 if self.lacks_hours else 86400
+            self._readings, self.unit, self._period = [_clock], 1, 3600 if self.lacks_hours else 86400
         elif re.fullmatch(r"\+?[\d.,]+([eE][-+]?\d+)?", _SPACES.sub("", cell)) and not re.match(r"\d+\.\d\d?\.", cell):
-            self._readings = [partial(number, point=point) for point in ".,"]
+            self._readings = [partial(number, point=point) for point in self.table.decimal_points]
             self._choose_unit(line, cell)
         else:
-            self._readings, self._unit = [partial(_date, day_first=order) for order in (False, True)], 1
+            self._readings, self.unit = [partial(_date, day_first=order) for order in (False, True)], 1
             self.is_dated = True
 
     def _choose_unit(self, line: int, cell: str) -> None:
@@ -209,13 +231,12 @@ class Times(Column):
             value = number(cell, "." if _NUMBERS["."].fullmatch(_SPACES.sub("", cell)) else ",")
         except ValueError:
             return
-        if self._unit is None and _SPREADSHEET_DAYS[0] <= value < _SPREADSHEET_DAYS[1]:
-            problem = f"`{cell}` under `{self.heading}` may be seconds, or a spreadsheet's number for a date"
-            raise self.table.mistake(line, problem, "name the column `seconds` or `days`")
+        if _SPREADSHEET_DAYS[0] <= value < _SPREADSHEET_DAYS[1] and not re.search(_FROM_START, plain(self.heading)):
+            self._maybe_days = line, cell
         # A Unix time shows its unit by its size.
-        self._unit = self._unit or next((unit for unit in (1e-9, 1e-6, 1e-3) if value * unit > 1e9), 1)
-        self.is_dated = value * self._unit > 1e9 and self._unit <= 1
-        self.is_offset = value * self._unit <= 1e9
+        self.unit = self.unit or next((unit for unit in (1e-9, 1e-6, 1e-3, 1) if value * unit > 1e9), None)
+        self.is_offset = value * (self.unit or 1) <= 1e9
+        self.is_dated = not self.is_offset and (self.unit or 1) <= 1
 
     def _disagree(self, values: list[float]) -> bool:
         """Only the time between rows matters, so a file that covers one day needs no order of day and month."""

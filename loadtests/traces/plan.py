@@ -15,6 +15,7 @@ from fallback_ladder.loadtests.plan.timeline import Change
 from fallback_ladder.loadtests.plan.traffic import Pace, Request
 from fallback_ladder.loadtests.sim.faults import WELL, Condition, State
 from fallback_ladder.loadtests.traces.availability import Level, Supply, read_supplies
+from fallback_ladder.loadtests.traces.layout import Layout
 from fallback_ladder.loadtests.traces.requests import RequestTrace
 from fallback_ladder.loadtests.traces.table import mistake_in
 from fallback_ladder.rungs.config import suggest
@@ -33,11 +34,12 @@ class Traces:
     seconds: float | None = None
     skip_seconds: float = 0
     rate: float | None = None
+    layout: Layout | None = None
 
 
 def plan_traces(traces: Traces, subject: Subject) -> Plan:
     fleet = subject.fleet()
-    trace = RequestTrace(traces.requests) if traces.requests else None
+    trace = RequestTrace(traces.requests, traces.layout) if traces.requests else None
     supplies = [supply for named in traces.availability for supply in _read(named, fleet)]
     supplies, notes = _aligned(supplies, trace, traces.skip_seconds)
     levels = _summed(supplies)

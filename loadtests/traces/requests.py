@@ -1,30 +1,26 @@
 """A request trace: when each request came, and its sizes. It is kept on disk, so its length costs no memory."""
 
 import os
-import re
 import sqlite3
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import count, groupby
 from pathlib import Path
 
 from fallback_ladder.loadtests.plan.traffic import Request
-from fallback_ladder.loadtests.traces.columns import TIME, Counts, Times
-from fallback_ladder.loadtests.traces.table import Table, has_column, opened
+from fallback_ladder.loadtests.traces.columns import UNITS, Counts, Times
+from fallback_ladder.loadtests.traces.json_lines import JsonLines, is_json
+from fallback_ladder.loadtests.traces.layout import Layout, settle_unit
+from fallback_ladder.loadtests.traces.table import Csv, Table, opened
 
-_PROMPT = re.compile(r"(num)?(context|prompt|input|request)(tokens?|length|len)|tokensin")
-_ANSWER = re.compile(r"(num)?(generated|answer|completion|output|response)(tokens?|length|len)|tokensout")
 _HEADER = "`time,prompt_tokens,answer_tokens`"
 
 
-def _is_header(headings: Sequence[str]) -> bool:
-    return all(has_column(headings, names) for names in (TIME, _PROMPT, _ANSWER))
-
-
 class RequestTrace:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, layout: Layout | None = None) -> None:
+        layout = layout or Layout()
         self.name = path.name
         self.notes: list[str] = []
         # A database, since it sorts on disk; with a name, so that other processes can read it.
@@ -32,8 +28,8 @@ class RequestTrace:
         os.close(descriptor)
         weakref.finalize(self, os.unlink, self._file)
         with opened(path) as text, closing(sqlite3.connect(self._file)) as store:
-            table = Table(str(path), text, _is_header, _HEADER)
-            times = self._load(table, store)
+            table = JsonLines(str(path), text) if is_json(text) else Csv(str(path), text, layout.is_header, _HEADER)
+            times = self._load(table, layout, store)
             self.count, first, last = store.execute("select count(*), min(at), max(at) from requests").fetchone()
         if not self.count:
             raise table.mistake(None, "has no requests", "add a row for each, under the header")
@@ -49,12 +45,15 @@ class RequestTrace:
         if times.lacks_hours:
             self.notes.append(f"{self.name} gives only minutes and seconds, so its rows are taken to be in order.")
 
-    def _load(self, table: Table, store: sqlite3.Connection) -> Times:
-        times = Times(table)
-        columns = (times, *(Counts(table, table.column(names) or 0) for names in (_PROMPT, _ANSWER)))
+    def _load(self, table: Table, layout: Layout, store: sqlite3.Connection) -> Times:
+        time, *lengths = layout.indexes(table)
+        times = Times(table, time, UNITS.get(layout.time_unit or ""), ", or choose with `--columns TIME,PROMPT,ANSWER`")
+        columns = (times, *(Counts(table, index or 0) for index in lengths))
         for row in table.rows():
             for column in columns:
                 column.survey(row)
+        if times.is_offset and times.unit is None:
+            self.notes.append(f"In {self.name}, {settle_unit(table, times)}")
         values = ([column.read(row) for column in columns] for row in table.rows())
         store.executescript("pragma journal_mode = off; pragma synchronous = off")
         store.execute("create table requests (at real, prompt integer, answer integer)")

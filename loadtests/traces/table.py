@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -19,9 +20,11 @@ from fallback_ladder.rungs.config import ConfigError, Problem
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_PARQUET = b"PAR1"
 _MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 # A spreadsheet's errors, such as #N/A and #REF!, are not comments.
 _SUMMARY = re.compile(r"(?i)#(?!N/A$|[A-Z/0]+[!?]$|#{4,}$)|(grand |sub)?totals?\b|sum\b|average\b|mean\b")
+_WORDS = re.compile(r"$|[^\d]*[^\W\d]")
 _UNIT = re.compile(r"(?i)|-+|[(\[]\D*[)\]]|m?s|min|h|seconds|utc|tokens|count")
 
 Row = tuple[int, list[str]]
@@ -52,6 +55,8 @@ def opened(path: Path) -> Iterator[IO[str]]:
         copy.seek(0)
         if start in _WORKBOOKS:
             raise mistake_in(str(path), None, "is a workbook or an archive", "save the sheet as CSV")
+        if start == _PARQUET:
+            raise mistake_in(str(path), None, "is a Parquet file", "export it as CSV or JSON Lines")
         # Every cell that matters is ASCII, so a legacy code page can only spoil text that is ignored.
         yield io.TextIOWrapper(copy, _encoding(start), errors="replace")
 
@@ -65,18 +70,46 @@ def _encoding(start: bytes) -> str:
     return "utf-8-sig"
 
 
-class Table:
+class Table(ABC):
+    name: str
+    headings: list[str]
+    header_line: int
+    delimiter: str
+    decimal_points = ".,"
+
+    @abstractmethod
+    def rows(self) -> Iterator[Row]: ...
+
+    def mistake(self, line: int | None, message: str, fix: str) -> ConfigError:
+        return mistake_in(self.name, line, message, fix)
+
+    def column(self, names: re.Pattern[str], fix: str = "rename or delete one") -> int | None:
+        """`fix` is the advice for two columns that both fit."""
+        found = [index for index, heading in enumerate(self.headings) if names.fullmatch(plain(heading))]
+        if len(found) > 1:
+            first, second = (self.headings[index] for index in found[:2])
+            raise self.mistake(self.header_line, f"`{first}` and `{second}` mean the same", fix)
+        return found[0] if found else None
+
+
+class Csv(Table):
     def __init__(self, name: str, text: IO[str], is_header: Callable[[Sequence[str]], bool], wanted: str) -> None:
-        """`wanted` says what header to write, should none be found."""
-        self.name, self._text = name, text
+        """Where no row `is_header`, the widest row of words stands in, so that the caller can say what it lacks.
+
+        `wanted` says what header to write, should there be no such row either.
+        """
+        self.name, self._text, self.headings = name, text, []
         text.seek(0)
         for number, line in enumerate(islice(text, _LINES_ABOVE_HEADER), 1):
             for delimiter in _DELIMITERS:
                 headings = _cells(next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
-                if is_header(headings):
+                is_known = is_header(headings)
+                if is_known or (len(headings) > max(len(self.headings), 1) and all(map(_WORDS.match, headings))):
                     self.headings, self.delimiter, self.header_line = headings, delimiter, number
+                if is_known:
                     return
-        raise mistake_in(name, None, "has no header row that names its columns", f"begin it with {wanted}")
+        if not self.headings:
+            raise mistake_in(name, None, "has no header row that names its columns", f"begin it with {wanted}")
 
     def rows(self) -> Iterator[Row]:
         """Without blank rows, comments, totals, a row of units and repeats of the header."""
@@ -100,20 +133,14 @@ class Table:
 
     def _check_units(self, line: int, cells: list[str]) -> None:
         for unit in cells:
-            if re.fullmatch(r"ms|milliseconds|min|minutes|h|hours|days", plain(unit)):
+            if re.fullmatch(r"[mun]s|(milli|micro|nano)seconds|min|minutes|h|hours|days", plain(unit)):
                 raise self.mistake(
                     line, f"`{unit}` is a unit", "put it in the heading, as in `time_ms`, and delete this row"
                 )
 
-    def mistake(self, line: int | None, message: str, fix: str) -> ConfigError:
-        return mistake_in(self.name, line, message, fix)
 
-    def column(self, names: re.Pattern[str]) -> int | None:
-        found = [index for index, heading in enumerate(self.headings) if names.fullmatch(plain(heading))]
-        if len(found) > 1:
-            first, second = (self.headings[index] for index in found[:2])
-            raise self.mistake(self.header_line, f"`{first}` and `{second}` mean the same", "rename or delete one")
-        return found[0] if found else None
+def listed(headings: Sequence[str]) -> str:
+    return ", ".join(f"`{heading[:40]}`" for heading in headings[:20]) + " and more" * (len(headings) > 20)
 
 
 def has_column(headings: Sequence[str], names: re.Pattern[str]) -> bool:

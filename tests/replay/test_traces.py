@@ -1,16 +1,45 @@
 """Traces as people and spreadsheets save them: the same values, or a message that names the cause."""
 
 import gzip
+import json
+import subprocess
 
 import pytest
 
 from fallback_ladder.loadtests.plan.plan import Subject
+from fallback_ladder.loadtests.traces.layout import Layout
 from fallback_ladder.loadtests.traces.plan import Traces, plan_traces
 from fallback_ladder.loadtests.traces.requests import RequestTrace
 from fallback_ladder.rungs.config import ConfigError
+from support.tools import LADDER, shared
 
 HEADER = "time,prompt_tokens,answer_tokens\n"
 PLAIN = HEADER + "2026-03-14 09:30:00,374,44\n2026-03-14 09:31:15,1396,109\n"
+MOONCAKE = (
+    '{"timestamp": 0, "input_length": 374, "output_length": 44, "hash_ids": [0]}\n'
+    '{"timestamp": 75000, "input_length": 1396, "output_length": 109, "hash_ids": [0, 1, 2]}\n'
+)
+BURSTGPT = "Request tokens,Response tokens,Total tokens,Log Type\n"
+# The headings and forms of published traces, with values of our own.
+PUBLISHED = {
+    "Azure 2024": "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-10 00:00:00+00:00,374,44\n"
+    "2024-05-10 00:01:15.000001+00:00,1396,109\n",
+    "BurstGPT": f"Timestamp,Model,{BURSTGPT}40000,GPT-4,374,44,418,API log\n40075,GPT-4,1396,109,1505,API log\n",
+    "BurstGPT with sessions": f"Timestamp,Session ID,Elapsed time,Model,{BURSTGPT}"
+    "19000000.0,,43,GPT-4,374,44,418,API log\n19000075.0,a-1,2,GPT-4,1396,109,1505,Conversation log\n",
+    "Mooncake": MOONCAKE,
+    "Mooncake, gzipped": gzip.compress(MOONCAKE.encode()),
+    "Mooncake, from PowerShell": MOONCAKE.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "Mooncake as CSV": 'timestamp,input_length,output_length,hash_ids\n0,374,44,[0]\n75000,1396,109,"[0, 1]"\n',
+    "Bailian": MOONCAKE.replace("{", '{"chat_id": 1, "parent_chat_id": -1, ')
+    .replace(": 0,", ": 61.114,")
+    .replace("75000", "136.114"),
+    "ServeGen": "request_id,timestamp,input_tokens,output_tokens\n0,0.125,374,44\n1,75.125,1396,109\n",
+    "Splitwise": "request_id,request_type,application_id,arrival_timestamp,batch_size,prompt_size,token_size\n"
+    "0,2,0,0.0,1,374,44\n1,2,0,75.0,1,1396,109\n",
+    "Vidur": "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,374,44\n75.0,1396,109\n",
+}
+TWO_REQUESTS = [(0, 374, 44), (pytest.approx(75), 1396, 109)]
 
 
 def saved(tmp_path, content, name="trace.csv"):
@@ -48,10 +77,62 @@ def test_requests_read_the_same_however_they_were_saved(tmp_path, content):
     assert read == [(0, 374, 44), (pytest.approx(75), 1396, 109), (pytest.approx(150), 374, 44)]
 
 
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_public_traces_are_read_as_published(tmp_path, name):
+    assert [request[:3] for request in RequestTrace(saved(tmp_path, PUBLISHED[name])).repeated(100)] == TWO_REQUESTS
+
+
+def test_the_whole_mooncake_trace_lasts_an_hour():
+    trace = RequestTrace(shared("traces", "requests", "mooncake_conversation_trace.jsonl"))
+    assert (trace.count, round(trace.seconds)) == (12_031, 3537)
+    assert "read as milliseconds, as in Mooncake's traces" in trace.notes[0]
+
+
+@pytest.mark.parametrize("heading", ["time", "timestamp", "timestamps", "ts", "offset"])
+def test_seconds_are_never_assumed_silently(tmp_path, heading):
+    file = saved(tmp_path, f"{heading},prompt_tokens,answer_tokens\n0,374,44\n75000,1396,109\n")
+    assert f"`{heading}` is read as seconds" in RequestTrace(file).notes[0]
+    told = RequestTrace(file, Layout(time_unit="ms"))
+    assert ([request[:3] for request in told.repeated(100)], told.notes) == (TWO_REQUESTS, [])
+
+
+@pytest.mark.parametrize(
+    ("heading", "later"), [("Time (s)", 75), ("timeMs", 75_000), ("ts_us", 75_000_000), ("time_milliseconds", 75_000)]
+)
+def test_a_unit_in_the_heading_leaves_no_doubt(tmp_path, heading, later):
+    trace = RequestTrace(saved(tmp_path, f"{heading},input_length,output_length\n0,374,44\n{later},1396,109\n"))
+    assert ([request[:3] for request in trace.repeated(100)], trace.notes) == (TWO_REQUESTS, [])
+
+
+def test_the_command_takes_the_columns_and_unit_that_its_message_offers(tmp_path):
+    file = saved(tmp_path, "said,status,asked\n44,0,374\n109,5000,1396\n")
+
+    def replay(*flags):
+        return subprocess.run([*LADDER, "replay", "--requests", file, "--json", *flags], capture_output=True, text=True)
+
+    assert "--columns TIME,PROMPT,ANSWER" in replay().stderr
+    assert "did you mean `asked`" in replay("--columns", "status,askd,said").stderr
+    result = json.loads(replay("--columns", "status, Asked, said", "--time-unit", "ms").stdout)
+    assert (result["seconds"], result["runs"][0]["requests"]) == (10, 2)
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         ("", "has no header row"),
+        ("0,374,44\n75,1396,109\n", "has no header row"),
+        ("Export, March\nwhen,asked,said\n0,1,1\n", "trace.csv:2: has the columns `when`, `asked`, `said`, and none"),
+        ("time;prompt_tokens;said\n0;1;1\n", "none is a known name for the answer's length"),
+        ('{"when": 0, "input_length": 1, "output_length": 1}', "none is a known name for the time"),
+        ("time,input_tokens,prompt_tokens,output_tokens\n0,1,1,1\n", "--columns"),
+        ("time,created_at,prompt_tokens,output_tokens\n0,1,1,1\n", "--columns"),
+        ("timestamp,input_length,output_length\n0,1,1\n3000,1,1\n", "add `--time-unit ms` or `--time-unit s`"),
+        (MOONCAKE.replace("75000", "75.5"), "may be in milliseconds"),
+        (MOONCAKE[:-20], "trace.csv:2: is not a whole JSON object"),
+        (MOONCAKE.replace("1396", "1.396"), "`1.396` under `input_length` is not a whole number"),
+        (MOONCAKE.replace("1396", "null"), "trace.csv:2: has nothing under `input_length`"),
+        ('[{"time": 0}]', "one JSON object on each line"),
+        (b"PAR1", "Parquet"),
         (HEADER, "has no requests"),
         (b"PK\x03\x04", "save the sheet as CSV"),
         (PLAIN.replace("374", "n/a"), "trace.csv:2: `n/a` under `prompt_tokens`"),
@@ -95,6 +176,7 @@ def test_zones_add_up_and_a_node_lost_while_it_starts_never_serves(tmp_path):
     ("content", "words"),
     [
         ("time,rung,servers\n0,h10,1\n", "did you mean `h100`"),
+        ("time,gpus\n0,1\n", "has the columns `time`, `gpus`, and none is a known name for a count"),
         ("time,h100\n0,1.5\n", "is not a whole number"),
         ('{"data": [1]}', "gap_seconds"),
         ('{"metadata": {"gap_seconds": 60}, "data": [1, null]}', "`data[1]`"),

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,7 +18,16 @@ def command(
     config: rehearsal.ConfigOption = None,
     ladder: rehearsal.LadderOption = None,
     requests: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="A request trace: time, prompt tokens and answer tokens.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A request trace, as CSV or JSON Lines: time, prompt and answer tokens."),
+    ] = None,
+    columns: Annotated[
+        str | None,
+        typer.Option(metavar="TIME,PROMPT,ANSWER", help="The request trace's columns, if their names are unusual."),
+    ] = None,
+    time_unit: Annotated[
+        Literal["s", "ms", "us", "ns"] | None,
+        typer.Option(help="The unit of the request trace's times, if they are plain numbers."),
     ] = None,
     availability: Annotated[
         list[str] | None,
@@ -62,6 +71,7 @@ def command(
     from fallback_ladder.loadtests.plan.plan import plan_scenario
     from fallback_ladder.loadtests.plan.scenario import MAX_SERVERS, find
     from fallback_ladder.loadtests.replay.run import Comparison, replay
+    from fallback_ladder.loadtests.traces.layout import Layout
     from fallback_ladder.loadtests.traces.plan import Traces, plan_traces
     from fallback_ladder.rungs.config import suggest
 
@@ -72,6 +82,10 @@ def command(
             raise typer.BadParameter("give a number", param_hint=option)
         if value is not None and not (has_traces if option in ("--hours", "--rate") else availability):
             raise typer.BadParameter("it applies to a trace; add --availability", param_hint=option)
+    if (columns or time_unit) and not requests:
+        option = "--columns" if columns else "--time-unit"
+        raise typer.BadParameter("it applies to a request trace; add --requests", param_hint=option)
+    layout = Layout(_three_names(columns) if columns else (), time_unit)
     if scenario and has_traces:
         raise typer.BadParameter("a scenario has its own traffic and faults; give it or traces, not both")
     files = [part for named in availability or () for part in (named, named.partition("=")[2])]
@@ -87,7 +101,7 @@ def command(
         if has_traces:
             startup = STARTUP_SECONDS if startup_seconds is None else startup_seconds
             traces = Traces(
-                requests, availability or (), startup, hours and hours * 3600, (skip_hours or 0) * 3600, rate
+                requests, availability or (), startup, hours and hours * 3600, (skip_hours or 0) * 3600, rate, layout
             )
             plan = plan_traces(traces, subject)
         else:
@@ -99,6 +113,14 @@ def command(
         bar = progress.add_task("Replaying", total=1)
         result = replay(plan, comparison, lambda share: progress.update(bar, completed=share))
     rehearsal.conclude(result, as_json, report)
+
+
+def _three_names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if len(names) != 3 or len(set(names) - {""}) != 3:
+        problem = "give three headings: of the time, the prompt's length and the answer's length"
+        raise typer.BadParameter(problem, param_hint="--columns")
+    return names
 
 
 def _numbers(text: str, most: int, option: str) -> tuple[int, ...]:
