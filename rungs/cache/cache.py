@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fallback_ladder.rungs.cache.checksum import CHECKSUM_BYTES, verified, with_checksum
 from fallback_ladder.rungs.cache.entry import ENTRY_OVERHEAD_BYTES, CacheError, Entry, Store, Write
 from fallback_ladder.rungs.cache.sqlite import SqliteStore, default_path
 from fallback_ladder.rungs.config import CacheRung
@@ -14,11 +15,20 @@ BATCH_SECONDS = 0.1
 CHECK_SECONDS = 5.0
 READ_SECONDS = 1.0
 MAX_PENDING_BYTES = 16 * 2**20  # past this, a store that cannot keep up loses new entries
-_BUSY_ENTRIES, _MOST_SPELLS, _AMPLE_BYTES = 50, 10, 2 * 2**20  # a spell lasts BATCH_SECONDS
+_BUSY_ENTRIES = 50  # with this many new entries in BATCH_SECONDS, a batch waits for more
+_MAX_BATCH_WAITS = 10
+_FULL_BATCH_BYTES = 2 * 2**20
 _TOO_SLOW = "the cache is too slow"
 
 
 class Cache:
+    """`remember` only queues an answer, `run` writes the queue in batches, and `recall` sees both.
+
+    - A failed write loses its batch and sets `problem`, which status shows until the store works again.
+    - After a write has timed out, reads fail at once, so that no request waits for a store that hangs.
+    - An entry that is expired or damaged is a miss.
+    """
+
     def __init__(self, config: CacheRung, ladder: str, wall_time: Callable[[], float] = time.time) -> None:
         self.config = config
         self.problem: str | None = None
@@ -30,30 +40,31 @@ class Cache:
         self._wanted = asyncio.Event()
         self._writing = asyncio.Lock()
         self._write_failed = False
-        self._is_silent = False  # the last write timed out, so no request is made to wait for a read
+        self._is_hung = False  # the last write timed out, so no request is made to wait for a read
 
     def is_same_store(self, config: CacheRung) -> bool:
         return (config.path, config.url) == (self.config.path, self.config.url)
 
     def remember(self, key: bytes, answer: bytes, rungs: Sequence[str], yields_to: Sequence[str]) -> None:
         size = len(answer) + ENTRY_OVERHEAD_BYTES
-        if size <= self._max_bytes and self._pending_bytes + size <= MAX_PENDING_BYTES:
+        if size + CHECKSUM_BYTES <= self._max_bytes and self._pending_bytes + size <= MAX_PENDING_BYTES:
             self._pending.append(Write(key, Entry(answer, rungs, self._wall_time()), yields_to))
             self._pending_bytes += size
             self._wanted.set()
 
     async def recall(self, key: bytes) -> tuple[Entry, float] | None:
         """A fresh entry and its age in seconds. Raises CacheError."""
-        if self._is_silent:
+        if self._is_hung:
             self._wanted.set()  # the writer finds out whether it is back
             raise CacheError(_TOO_SLOW)
         unwritten = [write for write in (*self._batch, *self._pending) if write.key == key]
         try:
             async with asyncio.timeout(READ_SECONDS):
-                entry = self._if_fresh(await self._store.get(key))
+                stored = self._if_fresh(await self._store.get(key))
         except TimeoutError:
             self._wanted.set()
             raise CacheError(_TOO_SLOW) from None
+        entry = stored and verified(key, stored)
         for write in unwritten:
             if entry is None or entry.rungs[-1] not in write.yields_to:
                 entry = self._if_fresh(write.entry)
@@ -66,21 +77,22 @@ class Cache:
             with suppress(TimeoutError):
                 async with asyncio.timeout(CHECK_SECONDS):
                     await self._wanted.wait()
-                await self._gather()
+                await self._wait_for_batch()
 
     async def flush(self) -> None:
         async with self._writing:
             self._batch, self._pending, self._pending_bytes = self._pending, [], 0
             self._wanted.clear()
             started = time.monotonic()
+            writes = [write._replace(entry=with_checksum(write.key, write.entry)) for write in self._batch]
             try:
-                await self._store.put(self._batch, self._wall_time() - self.config.ttl_seconds, self._max_bytes)
+                await self._store.put(writes, self._wall_time() - self.config.ttl_seconds, self._max_bytes)
             except CacheError as error:
-                self._is_silent = time.monotonic() - started >= READ_SECONDS
+                self._is_hung = time.monotonic() - started >= READ_SECONDS
                 self._write_failed = bool(self._batch) and self.problem in (None, str(error))
                 self.problem = str(error)
             else:
-                self._is_silent = False
+                self._is_hung = False
                 if self._batch or not self._write_failed:  # a full disk still takes an empty batch
                     self.problem = None
             finally:
@@ -91,12 +103,12 @@ class Cache:
             await self.flush()
         await self._store.close()
 
-    async def _gather(self) -> None:
-        """A busy cache makes larger batches: an entry costs mostly its page of the index, which a batch shares."""
-        for _ in range(_MOST_SPELLS):
+    async def _wait_for_batch(self) -> None:
+        """A busy cache waits longer. Most of a write's cost is in index pages, which a larger batch shares."""
+        for _ in range(_MAX_BATCH_WAITS):
             before = len(self._pending)
             await asyncio.sleep(BATCH_SECONDS)
-            if len(self._pending) - before < _BUSY_ENTRIES or self._pending_bytes >= _AMPLE_BYTES:
+            if len(self._pending) - before < _BUSY_ENTRIES or self._pending_bytes >= _FULL_BATCH_BYTES:
                 return
 
     def _if_fresh(self, entry: Entry | None) -> Entry | None:

@@ -9,6 +9,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
+
 from fallback_ladder.rungs.cache.entry import ENTRY_OVERHEAD_BYTES, FORMAT_VERSION, CacheError, Entry, Write, name_list
 from fallback_ladder.rungs.folders import cache_folder
 
@@ -17,7 +19,7 @@ T = TypeVar("T")
 APPLICATION_ID = 0x464C4144  # "FLAD"
 _BUSY_SECONDS = 2
 _FILES = ("-wal", "-shm", "")
-# Keys fall all over their index. So it is kept in memory, and its pages are copied from the log to the file seldom.
+# Keys are hashes, so writes touch random pages of the index. A large page cache and rare checkpoints make that cheap.
 _SETTINGS = """
 PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16000;
 PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = 50000000;
@@ -49,6 +51,11 @@ WHERE instr(?, ',' || lowest || ',') = 0
 
 def default_path() -> Path:
     return cache_folder() / "answers.db"
+
+
+def _code_of(error: BaseException) -> int:
+    """SQLite's primary result code, or 0 for an error that is not SQLite's."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 class SqliteStore:
@@ -84,7 +91,7 @@ class SqliteStore:
             return work(self._connection())
         except (sqlite3.Error, OSError, ValueError) as error:
             self._disconnect()
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            code = _code_of(error)
             if code == sqlite3.SQLITE_NOTADB:
                 raise self._foreign() from None
             if code == sqlite3.SQLITE_CORRUPT:
@@ -135,7 +142,14 @@ class SqliteStore:
             for suffix in _FILES:
                 with suppress(FileNotFoundError):
                     os.chmod(f"{self._path}{suffix}", 0o600)
-        db.executescript(_SETTINGS)
+        # When two processes switch a new file to WAL at once, SQLite fails one of them without its usual wait.
+        patiently = Retrying(
+            retry=retry_if_exception(lambda error: _code_of(error) == sqlite3.SQLITE_BUSY),
+            stop=stop_after_delay(_BUSY_SECONDS),
+            wait=wait_random(0.001, 0.02),
+            reraise=True,
+        )
+        patiently(db.executescript, _SETTINGS)
         if not objects:
             db.executescript(_SCHEMA)
 

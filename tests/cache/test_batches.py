@@ -10,11 +10,11 @@ from .entries import remember
 
 
 @pytest.mark.parametrize(
-    ("arrivals", "size", "spells"),
+    ("arrivals", "size", "waits"),
     [([5] * 20, 10, 1), ([100, 100, 0], 10, 3), ([100] * 20, 10, 10), ([100] * 20, 11_000, 2)],
     ids=["quiet", "a burst", "busy", "large answers"],
 )
-async def test_only_a_busy_cache_gathers_for_longer_and_never_for_long(open_cache, monkeypatch, arrivals, size, spells):
+async def test_only_a_busy_cache_waits_longer_and_never_for_long(open_cache, monkeypatch, arrivals, size, waits):
     cache, slept = open_cache(), []
 
     async def sleep(seconds):
@@ -24,5 +24,5 @@ async def test_only_a_busy_cache_gathers_for_longer_and_never_for_long(open_cach
 
     with monkeypatch.context() as patch:
         patch.setattr(asyncio, "sleep", sleep)
-        await cache._gather()
-    assert slept == [cache_module.BATCH_SECONDS] * spells
+        await cache._wait_for_batch()
+    assert slept == [cache_module.BATCH_SECONDS] * waits

@@ -2,10 +2,12 @@
 
 import asyncio
 import signal
+import zlib
 
 import pytest
 
 from fallback_ladder.rungs.cache import cache as cache_module
+from fallback_ladder.rungs.cache.checksum import CHECKSUM_BYTES
 from fallback_ladder.rungs.cache.entry import CacheError
 
 from .entries import read, remember, until, write
@@ -21,7 +23,9 @@ def place(valkey):
 async def test_format_1_and_its_two_keys_expire_by_themselves(open_cache, valkey):
     await write(open_cache(ttl_seconds=100), b"\xab", b'{"a": 1}', "h100", "l4")
     assert sorted(valkey.client.keys()) == [AGES.encode(), ENTRIES.encode()]
-    assert valkey.client.hget(ENTRIES, "ab") == b'1800000000.0 h100,l4 {"a": 1}'
+    bits = format(zlib.crc32(b'\xab 1800000000.0 h100,l4 {"a": 1}'), "032b")
+    checksum = bits.replace("0", " ").replace("1", "\t").encode()
+    assert valkey.client.hget(ENTRIES, "ab") == b'1800000000.0 h100,l4 {"a": 1}' + checksum
     assert all(0 < valkey.client.ttl(key) <= 102 for key in (ENTRIES, AGES))
 
 
@@ -124,7 +128,7 @@ async def test_when_the_server_evicts_one_of_the_two_keys_the_cache_starts_again
 async def test_the_commands_for_one_answer_do_not_grow_with_the_cache(open_cache, valkey, clock):
     costs = []
     for count in (10, 3000):
-        cache = open_cache(f"ladder-{count}", max_megabytes=count * 200 / 1e6)
+        cache = open_cache(f"ladder-{count}", max_megabytes=count * (200 + CHECKSUM_BYTES) / 1e6)
         for number in range(count + 1):
             clock.now += 1
             remember(cache, b"%d" % number, b"x" * 22)
@@ -134,3 +138,11 @@ async def test_the_commands_for_one_answer_do_not_grow_with_the_cache(open_cache
         assert [bool(await read(cache, key)) for key in (b"1", b"2", b"new")] == [False, True, True]
         costs.append({name: used["calls"] for name, used in valkey.client.info("commandstats").items()})
     assert costs[0] == costs[1]
+
+
+async def test_an_entry_from_before_checksums_is_served_and_a_changed_one_is_a_miss(open_cache, valkey):
+    cache = open_cache()
+    await write(cache, b"\xab", b'{"text": "Paris"}')
+    valkey.client.hset(ENTRIES, "ab", valkey.client.hget(ENTRIES, "ab").replace(b"Paris", b"Parma"))
+    valkey.client.hset(ENTRIES, "cd", b'1800000000.0 h100 {"text": "Rome"}\n')
+    assert (await read(cache, b"\xab"), await read(cache, b"\xcd")) == (None, b'{"text": "Rome"}\n')

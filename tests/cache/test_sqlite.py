@@ -1,5 +1,6 @@
 """The cache file, and what can go wrong with it."""
 
+import asyncio
 import os
 import random
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from fallback_ladder.rungs.cache import sqlite
+from fallback_ladder.rungs.cache.checksum import CHECKSUM_BYTES
 from fallback_ladder.rungs.cache.entry import CacheError, cache_key
 
 from .entries import read, remember, write
@@ -145,7 +147,7 @@ async def test_damage_anywhere_gives_an_entry_a_miss_or_a_cache_error(open_cache
         cache = open_cache(path=str(file), max_megabytes=0.01)
         with suppress(CacheError):
             for number in range(40):
-                assert isinstance(await read(cache, b"%d" % number), bytes | None)
+                assert await read(cache, b"%d" % number) in (b"x" * 300, None)
         await write(cache, b"key", b"answer")
         errors += Path(f"{file}.damaged").exists()
         await cache.close()
@@ -186,7 +188,7 @@ asyncio.run(main())"""
     assert query(path, "PRAGMA integrity_check") == [("ok",)]
     stored = dict(query(path, "SELECT key, answer FROM answers"))
     assert stored.keys() >= set(written)
-    assert all(answer == key * 500 for key, answer in stored.items())
+    assert all(answer[:-CHECKSUM_BYTES] == key * 500 for key, answer in stored.items())
     assert query(path, "SELECT size FROM sizes") == query(path, "SELECT sum(size) FROM answers")
 
 
@@ -228,7 +230,7 @@ async def test_the_work_for_one_answer_does_not_grow_with_the_cache(open_cache, 
     monkeypatch.setattr(sqlite3, "connect", recorded)
     costs = []
     for count in (100, 20_000):
-        cache = open_cache(path=str(tmp_path / f"{count}.db"), max_megabytes=count * 200 / 1e6)
+        cache = open_cache(path=str(tmp_path / f"{count}.db"), max_megabytes=count * (200 + CHECKSUM_BYTES) / 1e6)
         for number in range(count):
             clock.now += 0.001
             remember(cache, b"%d" % number, b"x" * 40)
@@ -239,3 +241,41 @@ async def test_the_work_for_one_answer_does_not_grow_with_the_cache(open_cache, 
         assert [bool(await read(cache, key)) for key in (b"0", b"1", b"new")] == [False, True, True]
         costs.append(len(steps))
     assert 0 < costs[1] <= costs[0] * 1.1
+
+
+async def test_an_answer_with_two_bytes_changed_is_a_miss_and_is_replaced(open_cache, path):
+    first = open_cache()
+    await write(first, b"key", b'{"text": "Paris"}')
+    await first.close()
+    path.write_bytes(path.read_bytes().replace(b"Paris", b"Parma"))
+    cache = open_cache()
+    assert await read(cache, b"key") is None
+    await write(cache, b"key", b'{"text": "Paris"}')
+    assert (await read(cache, b"key"), cache.problem) == (b'{"text": "Paris"}', None)
+
+
+async def test_a_new_file_that_another_replica_is_setting_up_is_waited_for(open_cache, path, monkeypatch):
+    """SQLite refuses the switch to WAL at once, without its usual wait, while another connection is writing."""
+    path.parent.mkdir()
+    other, refusals, code_of = sqlite3.connect(path, isolation_level=None, check_same_thread=False), [], sqlite._code_of
+    other.execute("BEGIN IMMEDIATE")
+
+    def release_after_the_first_refusal(error):
+        refusals.append(str(error))
+        other.close()
+        return code_of(error)
+
+    monkeypatch.setattr(sqlite, "_code_of", release_after_the_first_refusal)
+    cache = open_cache()
+    await write(cache, b"key", b"answer")
+    assert (refusals, cache.problem, await read(cache, b"key")) == (["database is locked"], None, b"answer")
+
+
+async def test_replicas_that_open_a_new_file_together_lose_no_answer(open_cache, tmp_path, monkeypatch, rounds=20):
+    monkeypatch.setattr(sqlite, "_BUSY_SECONDS", 30)
+    for turn in range(rounds):
+        caches = {b"%d" % number: open_cache(path=str(tmp_path / f"{turn}.db")) for number in range(3)}
+        await asyncio.gather(*(write(cache, key, key) for key, cache in caches.items()))
+        assert [(cache.problem, await read(cache, key)) for key, cache in caches.items()] == [(None, k) for k in caches]
+        for cache in caches.values():
+            await cache.close()
