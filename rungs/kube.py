@@ -21,6 +21,7 @@ from lightkube.config import client_adapter
 from lightkube.config.kubeconfig import DEFAULT_KUBECONFIG, SERVICE_ACCOUNT
 
 from fallback_ladder.rungs.codec import loads
+from fallback_ladder.rungs.loopback import is_loopback
 
 Object = dict[str, Any]
 
@@ -115,7 +116,7 @@ def _from_files(files: list[Path], context: str | None) -> Credentials:
         }
     ).get(context)
     assert config
-    is_remote = urlsplit(cluster["server"]).hostname not in ("127.0.0.1", "::1", "localhost")
+    is_remote = not is_loopback(urlsplit(cluster["server"]).hostname)
     return Credentials(cluster["server"], context, config.namespace, config, cluster.get("proxy-url"), is_remote)
 
 

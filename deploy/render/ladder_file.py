@@ -1,6 +1,5 @@
 """The ladder file as the router's pods read it: the same ladder, pointed at what was rendered."""
 
-import ipaddress
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +14,7 @@ from fallback_ladder.deploy.render.text import ladder_yaml
 from fallback_ladder.rungs.config import LocalRung, ServerRung, Settings
 from fallback_ladder.rungs.config.document import Bare
 from fallback_ladder.rungs.config.problems import FieldPath
+from fallback_ladder.rungs.loopback import is_loopback
 
 _HEADER = "# Written by `ladder render`. Edit the original file and render again.\n"
 _RENDERED_AWAY = ("kind", "nodes", "url", "balanced", "quantization", "discover")
@@ -88,12 +88,5 @@ def _without(fields: Object, *names: str) -> Object:
 
 
 def _note_loopback(rung: ServerRung, written: Object, path: FieldPath, report: Report) -> None:
-    if "${" not in str(written.get("url")) and any(_is_loopback(urlsplit(url).hostname or "") for url in rung.url):
+    if "${" not in str(written.get("url")) and any(is_loopback(urlsplit(url).hostname or "") for url in rung.url):
         report.note((*path, "url"), "in the cluster, this address is the router's own pod", "give the rung `nodes:`")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

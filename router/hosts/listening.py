@@ -2,7 +2,6 @@
 
 import errno
 import gc
-import ipaddress
 import resource
 import socket
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 
 from fallback_ladder.rungs.config.checks import exposure
 from fallback_ladder.rungs.config.source import Rule
+from fallback_ladder.rungs.loopback import is_loopback
 
 Ready = Callable[[str, dict[str, Any]], None]  # given the router's URL and its status
 KEEP_ALIVE_SECONDS = 620  # longer than a cloud load balancer's, so that it is never handed a closing connection
@@ -35,13 +35,6 @@ def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
     """The port, or any if it is 0, once it has been seen to be free."""
     with bind(host, port) as listener:
         return int(listener.getsockname()[1])
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host is not None and (host == "localhost" or ipaddress.ip_address(host).is_loopback)
-    except ValueError:
-        return False
 
 
 def rules_for(host: str | None) -> list[Rule]:

@@ -15,8 +15,9 @@ from typing import Any
 import psutil
 
 from fallback_ladder.router.hosts import ray_settings
-from fallback_ladder.router.hosts.listening import HostError, free_port, is_loopback
+from fallback_ladder.router.hosts.listening import HostError, free_port
 from fallback_ladder.router.observe.journal import write_lines
+from fallback_ladder.rungs.loopback import is_loopback
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least; nothing is kept there
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}

@@ -10,12 +10,13 @@ from fallback_ladder.rungs.config.problems import ConfigError, FieldPath, Proble
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 _VARIABLE = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", re.DOTALL)
+_FOREIGN_REFERENCE = re.compile(r"\$([A-Z_][A-Z0-9_]*)|os\.environ/([A-Za-z_][A-Za-z0-9_]*)")  # a shell's, or LiteLLM's
 _SECRET_FIELDS = {"key", "api_key", "headers"}
 _ADDRESS_FIELDS = {"url", "alert_webhook"}
 
 
 class _Unresolved(Exception):
-    """Carries a message and a fix."""
+    """A variable or file has no value. The arguments are a message and a fix."""
 
 
 class Expansion:
@@ -35,6 +36,8 @@ class Expansion:
         field = path[2:] if path[:1] == ("ladders",) else path  # a ladder may be named "key"
         if value in (None, "") and field[-1:] in (("url",), ("api_key",)):
             self.problems.append(self._document.problem(path, "is empty", "give it a value"))
+        if isinstance(value, str) and _is_secret(path, parent):
+            self._refuse_foreign_reference(value, path)
         if not isinstance(value, str) or "${" not in value:
             return value
         try:
@@ -53,6 +56,12 @@ class Expansion:
             self.unset.append(f"{value} is empty")
             return self._placeholder(field, parent)
         return Bare(text) if isinstance(value, Bare) else text
+
+    def _refuse_foreign_reference(self, secret: str, path: FieldPath) -> None:
+        """Taken literally, `$OPS_KEY` would be a password that anyone can guess."""
+        if match := _FOREIGN_REFERENCE.fullmatch(secret.strip()):
+            message = "names a variable in a form that is not expanded, so that text itself would be the secret"
+            self.problems.append(self._document.problem(path, message, f'write "${{{match[1] or match[2]}}}"'))
 
     def _placeholder(self, field: FieldPath, parent: Any) -> str:
         name = f"unset-{len(self.unset)}"
@@ -83,6 +92,17 @@ class Expansion:
         if not text:
             raise _Unresolved(f"the file {name} is empty", "write the value to it")
         return text
+
+
+def _is_secret(path: FieldPath, parent: Any) -> bool:
+    match path:
+        case ("keys", _, "key", *_) | ("ladders", _, "policy", "alert_webhook"):
+            return True
+        case ("ladders", _, "rungs", _, "api_key") | ("ladders", _, "rungs", _, "headers", _):
+            return True
+        case ("ladders", _, "rungs", _, "url"):
+            return bool(parent.get("kind") == "cache")
+    return False
 
 
 def located(name: str, folder: Path) -> Path:

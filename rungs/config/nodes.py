@@ -56,7 +56,7 @@ class Pods(Section):
     annotations: dict[LabelKey, str] = Field(default_factory=dict, description="Annotations for the pods.")
 
 
-class Server(Pods):
+class ServerPods(Pods):
     image: Image | None = Field(default=None, description="Replaces the server's image.")
     args: Annotated[tuple[str, ...], BeforeValidator(listed)] = Field(
         default=(), description="Added to the end of the server's arguments."
@@ -80,7 +80,7 @@ class Reservation(Section):
     project: CloudName | None = Field(default=None, description="The project, or AWS account, that shares it.")
 
 
-class Nodes(Server):
+class Nodes(ServerPods):
     hints: ClassVar[dict[str, str]] = {
         "gpu": "did you mean `accelerator`?",
         "gpus": "did you mean `count`?",
@@ -225,7 +225,7 @@ class Deploy(Section):
         default=None, description="The Secret with the file's variables and files. Default: `NAME-secrets`."
     )
     router: Router = Field(default=Router(), description="The router's pods.")
-    cache: Server = Field(default=Server(), description="The Valkey that replaces a cache's file.")
+    cache: ServerPods = Field(default=ServerPods(), description="The Valkey that replaces a cache's file.")
     monitoring: Monitoring = Field(default=Monitoring(), description="Scraping, and the queries that scale rungs.")
     aws: Aws = Field(default=Aws(), description="What `--target karpenter` needs to know.")
     tenancy: Tenancy = Field(default=Tenancy(), description="Who may edit and use the nodes, and how many.")

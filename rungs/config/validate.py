@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from fallback_ladder.rungs.config.document import Document
 from fallback_ladder.rungs.config.problems import ConfigError, FieldPath, Problem, suggest
+from fallback_ladder.rungs.config.units import conversion_fix
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -61,8 +62,9 @@ def _explain(model: type[BaseModel], document: Document, error: ErrorDetails) ->
         return document.problem(path, "unknown field", _fix_for_unknown(model, error))
     if kind == "missing":
         return document.problem(path, "is required", f"add `{path[-1]}:` with a value")
+    converted = conversion_fix(error["input"], next((part for part in reversed(path) if isinstance(part, str)), ""))
     if kind == "mistake":
-        return document.problem(path, context["message"], context["fix"])
+        return document.problem(path, context["message"], converted or context["fix"])
     if kind in ("literal_error", "enum"):
         choices = re.findall(r"'([^']*)'", context["expected"]) or [context["expected"]]
         return document.problem(path, f"must be {context['expected']}", suggest(str(error["input"]), choices))
@@ -71,7 +73,7 @@ def _explain(model: type[BaseModel], document: Document, error: ErrorDetails) ->
     if kind in ("too_short", "string_too_short"):
         return document.problem(path, "is empty", "give it a value, or delete it")
     if kind.endswith(("_type", "_parsing", "_number")) and (expected := _EXPECTED.get(kind.split("_")[0])):
-        return document.problem(path, *expected)
+        return document.problem(path, expected[0], converted or expected[1])
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
     return document.problem(path, message, "change the value" if kind != "value_error" else "")
 

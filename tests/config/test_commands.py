@@ -164,3 +164,15 @@ async def test_a_probe_says_why_each_rung_failed_and_shows_no_secret(check, fold
 
 def test_the_schema_needs_no_file():
     assert "ladders" in json.loads(run("check", "--schema").stdout)["properties"]
+
+
+@pytest.mark.parametrize(
+    "command", [["check"], ["serve", "--no-ray"], ["render", "--target", "gke"], ["apply", "--target", "gke"]]
+)
+def test_a_ladder_file_is_named_by_the_argument_or_by_config(folder, command):
+    (folder / "mine.yaml").write_text(ladder(top="verison: 1"))
+    for naming in (["mine.yaml"], ["--config", "mine.yaml"]):
+        result = run(*command, *naming)
+        assert (result.exit_code, result.stderr.split(" ")[0]) == (2, "mine.yaml:2:")
+    both = run(*command, "other.yaml", "--config", "mine.yaml")
+    assert (both.exit_code, "Give only one" in both.stderr) == (2, True)

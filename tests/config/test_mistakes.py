@@ -202,3 +202,52 @@ def test_any_value_in_any_field_is_read_or_refused(rounds=120):
         outcomes.add(_is_read_or_refused(yaml.safe_dump(data)))
         holder[key] = kept
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("written", ["$OPS_KEY", "os.environ/OPS_KEY", "' $OPS_KEY '"])
+@pytest.mark.parametrize("secrets", [True, False])
+@pytest.mark.parametrize(
+    "text",
+    [
+        ladder(top="keys: [{name: ops, key: SECRET, admin: true}]"),
+        ladder(top="keys: [{name: ops, key: [sk-old, SECRET]}]"),
+        ladder("{name: a, url: a, api_key: SECRET}"),
+        ladder("{name: a, url: a, headers: {x-key: SECRET}}"),
+        ladder("{name: a, kind: cache, url: SECRET}"),
+        ladder(policy="{max_degraded_seconds: 5, alert_webhook: SECRET}"),
+    ],
+    ids=["key", "second key", "api_key", "header", "redis", "webhook"],
+)
+def test_a_variable_in_another_tools_form_never_becomes_the_secret(text, secrets, written):
+    (problem,) = refusal(text.replace("SECRET", written), secrets=secrets).problems
+    assert problem.fix == 'write "${OPS_KEY}"'
+    assert "SECRET" in text.split("\n")[problem.line - 1]
+
+
+@pytest.mark.parametrize("key", ["$ecret", "$2b$12$ABC", "$OPS_KEY!", "a$OPS_KEY", "os.environ/", "$"])
+def test_a_secret_that_only_resembles_a_variable_is_kept(key):
+    assert read(ladder(top=f"keys: [{{name: ops, key: '{key}'}}]")).secrets() == {key}
+
+
+def test_only_a_literal_secret_is_taken_for_a_variable(monkeypatch):
+    monkeypatch.setenv("OPS_KEY", "$REAL")
+    rungs = "{name: a, url: a, api_key: '${OPS_KEY}', body: {set: {key: $A}}}", "{name: b, kind: static, text: $B}"
+    assert read(ladder(*rungs)).secrets() == {"$REAL"}
+
+
+@pytest.mark.parametrize(
+    ("field", "written", "number"),
+    [
+        ("url: a, stall_timeout_seconds", "10m", "600"),
+        ("url: a, stall_timeout_seconds", "1h30m", "5400"),
+        ("url: a, stall_timeout_seconds", "250ms", "0.25"),
+        ("url: a, overflow_after_seconds", "1.5 Minutes", "90"),
+        ("kind: cache, ttl_seconds", "30d", "2592000"),
+        ("kind: cache, max_megabytes", "2GB", "2000"),
+        ("kind: cache, max_megabytes", "512Mi", "536.870912"),
+    ],
+)
+def test_the_fix_for_a_value_with_a_unit_keeps_its_meaning(field, written, number):
+    (problem,) = refusal(ladder(f"{{name: a, {field}: {written}}}")).problems
+    assert problem.fix.startswith(f"write {number}, which is {written} in ")
+    read(ladder(f"{{name: a, {field}: {number}}}"))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fallback_ladder.cli.render import OnlyOption, RouterKind, RouterOption, TargetOption, rendered
-from fallback_ladder.cli.shared import BAD_USAGE, FAILED, LadderFile, fail
+from fallback_ladder.cli.shared import BAD_USAGE, FAILED, ConfigFile, LadderFile, fail, named_file
 
 _LONGEST_POLL_SECONDS = 3600
 
@@ -14,6 +14,7 @@ _LONGEST_POLL_SECONDS = 3600
 def command(
     target: TargetOption,
     file: LadderFile = None,
+    config: ConfigFile = None,
     write: Annotated[bool, typer.Option("--write", help="Make the changes. Without it, they are only shown.")] = False,
     prune: Annotated[
         bool, typer.Option("--prune", help="Also delete what the file no longer asks for, if nothing selects it.")
@@ -46,7 +47,7 @@ def command(
         fail(f"--poll-seconds must be from 0 to {_LONGEST_POLL_SECONDS}.", BAD_USAGE)
     if context == "":  # as from an unset variable; the current context may be another cluster
         fail("--context is empty. Name a context, or leave the option out.", BAD_USAGE)
-    objects = rendered(file, target, only, router)
+    objects = rendered(named_file(file, config), target, only, router)
     request = Request(write, prune, tuple(part.value for part in only or ()), poll_seconds)
     try:
         api = Api(load_credentials(kubeconfig, context))

@@ -4,7 +4,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fallback_ladder.cli.shared import BAD_USAGE, FAILED, LadderFile, fail, read_source, reporting_mistakes
+from fallback_ladder.cli.shared import (
+    BAD_USAGE,
+    FAILED,
+    ConfigFile,
+    LadderFile,
+    fail,
+    named_file,
+    read_source,
+    reporting_mistakes,
+)
 
 if TYPE_CHECKING:
     from fallback_ladder.rungs.config import Settings
@@ -15,6 +24,7 @@ Sightings = dict[tuple[str, str], list["Sighting"]]
 
 def command(
     file: LadderFile = None,
+    config: ConfigFile = None,
     probe: Annotated[
         bool, typer.Option("--probe", help="Reach each rung and report its engine, model, context and load.")
     ] = False,
@@ -30,6 +40,7 @@ def command(
     from fallback_ladder.rungs.config.advice import disappointments
     from fallback_ladder.rungs.config.json_schema import json_schema
 
+    file = named_file(file, config)
     if schema:
         if file or probe:
             fail("--schema takes neither a file nor --probe.", BAD_USAGE)

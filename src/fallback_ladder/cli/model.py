@@ -1,6 +1,5 @@
 """`ladder model`: the CPU rung by itself."""
 
-import ipaddress
 import logging
 import os
 import signal
@@ -15,6 +14,7 @@ import typer
 from fallback_ladder.cli.shared import BAD_USAGE, fail
 from fallback_ladder.models import DEFAULT_MODEL, ModelError, ModelProcess, ModelSpec, Quantization, check_port, prepare
 from fallback_ladder.models.spec import DEFAULT_CONTEXT_TOKENS, MAX_SLOTS
+from fallback_ladder.rungs.loopback import is_loopback
 
 app = typer.Typer(
     help="Prepare or serve the CPU model by itself.\n\n\b\nExample:\n  ladder model serve", no_args_is_help=True
@@ -72,7 +72,7 @@ def serve(
     key = os.environ.get("LADDER_API_KEY")
     if key is not None and not key.strip():
         fail("LADDER_API_KEY is empty. Set it to a key, or unset it.", BAD_USAGE)
-    if not (key or allow_anonymous or _is_loopback(host)):
+    if not (key or allow_anonymous or _resolves_to_loopback(host)):
         fail(
             f"Anyone who can reach {host} could use the model. Set LADDER_API_KEY, or pass --allow-anonymous.",
             BAD_USAGE,
@@ -107,9 +107,9 @@ def _spec(model: str, quantization: Quantization, context_tokens: int | None = N
         fail(error, BAD_USAGE)
 
 
-def _is_loopback(host: str) -> bool:
+def _resolves_to_loopback(host: str) -> bool:
     try:
-        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+        return all(is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
     except (OSError, ValueError):
         fail(f"{host!r} is not a known host name or address. Check --host.", BAD_USAGE)
 

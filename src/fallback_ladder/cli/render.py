@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fallback_ladder.cli.shared import LadderFile, read_source, reporting_mistakes
+from fallback_ladder.cli.shared import ConfigFile, LadderFile, named_file, read_source, reporting_mistakes
 
 if TYPE_CHECKING:
     from fallback_ladder.deploy.render import Rendered
@@ -42,6 +42,7 @@ RouterOption = Annotated[
 def command(
     target: TargetOption,
     file: LadderFile = None,
+    config: ConfigFile = None,
     only: OnlyOption = None,
     router: RouterOption = RouterKind.RAYSERVICE,
 ) -> None:
@@ -56,7 +57,7 @@ def command(
     """
     from fallback_ladder.deploy.render import to_yaml
 
-    typer.echo(to_yaml(rendered(file, target, only, router).objects), nl=False)
+    typer.echo(to_yaml(rendered(named_file(file, config), target, only, router).objects), nl=False)
 
 
 def rendered(file: Path | None, target: Target, only: list[Part] | None, router: RouterKind) -> "Rendered":

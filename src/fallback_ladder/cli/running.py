@@ -1,6 +1,5 @@
 """How `ladder status` and `ladder drain` reach a running router."""
 
-import ipaddress
 import os
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -8,6 +7,7 @@ from urllib.parse import urlsplit
 import typer
 
 from fallback_ladder.cli.shared import BAD_USAGE, fail
+from fallback_ladder.rungs.loopback import is_loopback
 
 Json = dict[str, Any]
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -44,7 +44,7 @@ class Router:
             timeout=TIMEOUT_SECONDS,
             verify=is_tls,
             # A proxy from the environment would reach its own loopback, and see the key.
-            transport=httpx2.HTTPTransport(verify=is_tls) if _is_loopback(address.host) else None,
+            transport=httpx2.HTTPTransport(verify=is_tls) if is_loopback(address.host) else None,
         )
 
     def call(self, method: str, path: str, expected: str, body: Json | None = None) -> Json:
@@ -92,10 +92,3 @@ def _base(url: str) -> str:
     parts.hostname.encode("idna")
     path = parts.path.rstrip("/").removesuffix("/ladder/status").removesuffix("/v1")
     return f"{parts.scheme}://{parts.netloc}{path}"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fallback_ladder.cli.shared import BAD_USAGE, DEFAULT_FILE, LadderFile, fail, read_source, reporting_mistakes
+from fallback_ladder.cli.shared import (
+    BAD_USAGE,
+    DEFAULT_FILE,
+    ConfigFile,
+    LadderFile,
+    fail,
+    named_file,
+    read_source,
+    reporting_mistakes,
+)
 
 if TYPE_CHECKING:
     from fallback_ladder.router.observe.view import Json
@@ -19,6 +28,7 @@ _NO_HAPROXY = (
 
 def command(
     file: LadderFile = None,
+    config: ConfigFile = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 picks a free one.")] = 8000,
     replicas: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Copies of the router, on Ray.")] = 1,
@@ -37,6 +47,7 @@ def command(
       LADDER_H100_URL=http://gpu-box:8000 ladder serve
       ladder serve ladder.yaml --host 0.0.0.0 --replicas 2
     """
+    file = named_file(file, config)
     if no_ray and (replicas > 1 or address):
         fail("--replicas and --address need Ray. Leave out --no-ray.", BAD_USAGE)
     from fallback_ladder.router.hosts.listening import HostError

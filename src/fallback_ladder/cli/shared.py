@@ -16,6 +16,7 @@ FAILED, BAD_USAGE = 1, 2
 LadderFile = Annotated[
     Path | None, typer.Argument(metavar="[FILE]", help="The ladder file.", show_default=str(DEFAULT_FILE))
 ]
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="The same as the FILE argument.")]
 
 
 def fail(message: object, status: int = FAILED) -> NoReturn:
@@ -32,6 +33,13 @@ def reporting_mistakes() -> Iterator[None]:
         yield
     except ConfigError as error:
         fail(error, BAD_USAGE)
+
+
+def named_file(argument: Path | None, config: Path | None) -> Path | None:
+    """The ladder file, whether it was given as the argument or with --config."""
+    if argument and config and argument != config:
+        fail(f"Two ladder files were named, {argument} and --config {config}. Give only one.", BAD_USAGE)
+    return argument or config
 
 
 def read_source(file: Path | None) -> "Source":
