@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from fallback_ladder.loadtests.drill.stage import Stage
+from fallback_ladder.loadtests.drill.servers import SimServers
 from fallback_ladder.rungs.codec import dig
 
 
@@ -40,7 +40,7 @@ class Host(Protocol):
     @property
     def name(self) -> str: ...
 
-    def launch(self, stage: Stage, folder: Path, port: int, key: str) -> Launch:
+    def launch(self, servers: SimServers, folder: Path, port: int, key: str) -> Launch:
         """Port 0 is any free one. `key` is the clients'."""
 
     def label(self, headers: Mapping[str, str], last: Any) -> Label:
@@ -59,8 +59,8 @@ class LadderHost:
     def name(self) -> str:
         return "live on Ray" if self.ray else "live"
 
-    def launch(self, stage: Stage, folder: Path, port: int, key: str) -> Launch:
-        settings = stage.fleet.ladder_file(stage.urls, folder / "answers.db", stage.key)
+    def launch(self, servers: SimServers, folder: Path, port: int, key: str) -> Launch:
+        settings = servers.fleet.ladder_file(servers.urls, folder / "answers.db", servers.key)
         settings |= {"keys": [{"name": "drill", "key": key, "admin": True}], "drain_seconds": 0}
         file = folder / "ladder.yaml"
         file.write_text(json.dumps(_literal(settings), ensure_ascii=False, indent=1), "utf-8")

@@ -13,7 +13,7 @@ from fallback_ladder.loadtests.drill.host import Label, Launch
 from fallback_ladder.loadtests.drill.process import DrillError
 from fallback_ladder.loadtests.drill.progress import showing
 from fallback_ladder.loadtests.drill.run import drill
-from fallback_ladder.loadtests.drill.stage import Stage
+from fallback_ladder.loadtests.drill.servers import SimServers
 from fallback_ladder.loadtests.plan.fleet import Fleet
 from fallback_ladder.loadtests.plan.plan import Subject, plan_scenario
 from fallback_ladder.loadtests.plan.scenario import find
@@ -38,9 +38,9 @@ class LiteLlmHost:
     def name(self) -> str:
         return f"LiteLLM {_PEER.version}"
 
-    def launch(self, stage: Stage, folder: Path, port: int, key: str) -> Launch:
+    def launch(self, servers: SimServers, folder: Path, port: int, key: str) -> Launch:
         file, port = folder / "litellm.yaml", free_port(port=port)
-        file.write_text(json.dumps(self.settings(stage.fleet, stage.urls, stage.key, key)))
+        file.write_text(json.dumps(self.settings(servers.fleet, servers.urls, servers.key, key)))
         command = [str(self.program), "--config", str(file), "--host", "127.0.0.1", "--port", str(port)]
         environment = {**_PEER.environment, "LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "CRITICAL"}
         return Launch(command, environment, f"http://127.0.0.1:{port}")

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from fallback_ladder.loadtests.drill.performance import Glimpse, Watcher
+from fallback_ladder.loadtests.drill.live import Snapshot, Watcher
 from fallback_ladder.loadtests.plan.plan import Plan
 from fallback_ladder.rungs.config import printable
 
@@ -23,16 +23,16 @@ def showing(plan: Plan) -> Iterator[Watcher]:
     console.print(printable(f"Starting the router over simulated servers, for {plan.seconds:g} s."), soft_wrap=True)
     told_at, told = -math.inf, None
 
-    def watch(glimpse: Glimpse) -> None:
+    def watch(snapshot: Snapshot) -> None:
         nonlocal told_at, told
         if told is None:
-            console.print(f"The router's metrics are at {glimpse.url}/metrics", soft_wrap=True)
+            console.print(f"The router's metrics are at {snapshot.url}/metrics", soft_wrap=True)
         if console.is_interactive:
-            live.update(_table(plan, glimpse), refresh=True)
-        elif glimpse.troubles != told or glimpse.seconds - told_at >= _LINE_SECONDS:
-            console.print(_line(plan, glimpse), soft_wrap=True)
-            told_at = glimpse.seconds
-        told = glimpse.troubles
+            live.update(_table(plan, snapshot), refresh=True)
+        elif snapshot.troubles != told or snapshot.seconds - told_at >= _LINE_SECONDS:
+            console.print(_line(plan, snapshot), soft_wrap=True)
+            told_at = snapshot.seconds
+        told = snapshot.troubles
 
     live = Live(console=console, auto_refresh=False, transient=True)
     if console.is_interactive:
@@ -43,24 +43,24 @@ def showing(plan: Plan) -> Iterator[Watcher]:
         live.stop()
 
 
-def _line(plan: Plan, glimpse: Glimpse) -> str:
-    counts = [f"{rung} {count:,}" for rung in plan.fleet.rung_names if (count := glimpse.answered[rung])]
-    parts = [", ".join([*counts, f"unanswered {glimpse.answered[None]:,}", f"open {glimpse.open:,}"])]
-    parts += [f"{rung}: {trouble}" for rung, trouble in glimpse.troubles.items() if trouble]
-    return f"{glimpse.seconds:4.0f} s  {'; '.join(parts)}"
+def _line(plan: Plan, snapshot: Snapshot) -> str:
+    counts = [f"{rung} {count:,}" for rung in plan.fleet.rung_names if (count := snapshot.answered[rung])]
+    parts = [", ".join([*counts, f"unanswered {snapshot.answered[None]:,}", f"open {snapshot.open:,}"])]
+    parts += [f"{rung}: {trouble}" for rung, trouble in snapshot.troubles.items() if trouble]
+    return f"{snapshot.seconds:4.0f} s  {'; '.join(parts)}"
 
 
-def _table(plan: Plan, glimpse: Glimpse) -> Group:
+def _table(plan: Plan, snapshot: Snapshot) -> Group:
     table = Table(box=None, pad_edge=False)
     table.add_column("Rung")
     table.add_column("Servers", min_width=14)
     table.add_column("Holding", justify="right")
     table.add_column("Answered", justify="right")
     for rung in plan.fleet.rung_names:
-        trouble = glimpse.troubles.get(rung)
+        trouble = snapshot.troubles.get(rung)
         state = Text(trouble, "red") if trouble else Text("" if trouble is None else "well", "green")
-        table.add_row(rung, state, str(glimpse.held.get(rung, "")), f"{glimpse.answered[rung]:,}")
-    failed = glimpse.answered[None]
+        table.add_row(rung, state, str(snapshot.held.get(rung, "")), f"{snapshot.answered[rung]:,}")
+    failed = snapshot.answered[None]
     table.add_row("unanswered", "", "", f"{failed:,}", style="red" if failed else "dim")
-    clock = f"{glimpse.seconds:.0f} of {plan.seconds:g} s" if glimpse.seconds < plan.seconds else "finishing"
-    return Group(table, Text(f"{clock}, {glimpse.open:,} open"), ProgressBar(plan.seconds, glimpse.seconds, width=48))
+    clock = f"{snapshot.seconds:.0f} of {plan.seconds:g} s" if snapshot.seconds < plan.seconds else "finishing"
+    return Group(table, Text(f"{clock}, {snapshot.open:,} open"), ProgressBar(plan.seconds, snapshot.seconds, width=48))

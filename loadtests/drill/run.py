@@ -15,9 +15,9 @@ import aiohttp
 import uvloop
 
 from fallback_ladder.loadtests.drill.host import Host
-from fallback_ladder.loadtests.drill.performance import Performance, Watcher
+from fallback_ladder.loadtests.drill.live import LiveRun, Watcher
 from fallback_ladder.loadtests.drill.process import DrillError, Process, running
-from fallback_ladder.loadtests.drill.stage import Stage
+from fallback_ladder.loadtests.drill.servers import SimServers
 from fallback_ladder.loadtests.plan.plan import Plan
 from fallback_ladder.loadtests.replay.router import Router
 from fallback_ladder.loadtests.replay.run import play
@@ -32,11 +32,11 @@ _START_SECONDS = 300
 _FILES_PER_SERVER, _FILES_PER_REQUEST = 4, 3  # a request has a socket at each end of the router, and leaves idle ones
 
 
-def drill(plan: Plan, host: Host, port: int = 0, watcher: Watcher = lambda glimpse: None) -> Result:
+def drill(plan: Plan, host: Host, port: int = 0, watcher: Watcher = lambda snapshot: None) -> Result:
     """Raises DrillError, or KeyboardInterrupt on a signal to stop, once everything that it started has ended."""
     started = time.monotonic()
     try:
-        seen = uvloop.run(_perform(plan, host, port, watcher))
+        seen = uvloop.run(_run(plan, host, port, watcher))
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     if seen.is_cut_short:
@@ -52,23 +52,23 @@ def drill(plan: Plan, host: Host, port: int = 0, watcher: Watcher = lambda glimp
     return Result.of("drill", plan, runs, time.monotonic() - started, seen.invalid)
 
 
-async def _perform(plan: Plan, host: Host, port: int, watcher: Watcher) -> Performance:
+async def _run(plan: Plan, host: Host, port: int, watcher: Watcher) -> LiveRun:
     _stop_on_signals()
     most_open, changes = _most_open(plan), plan.changes(plan.fleet)
     key = f"sk-{token_urlsafe()}"
     with tempfile.TemporaryDirectory(prefix="ladder-drill-") as folder:
-        async with Stage(plan.fleet, host.chunk_seconds) as stage:
+        async with SimServers(plan.fleet, host.chunk_seconds) as servers:
             for change in changes:
                 if change.at == 0:
-                    await stage.impose(change)
-            async with running(host.launch(stage, Path(folder), port, key)) as process:
+                    await servers.set_condition(change)
+            async with running(host.launch(servers, Path(folder), port, key)) as process:
                 url = await _url_when_ready(process, host)
                 gc.freeze()  # a full collection would count as falling behind
                 async with _session(url, key) as session:
-                    performance = Performance(plan, stage, host, process, session, url)
-                    await performance.play([change for change in changes if change.at > 0], most_open, watcher)
-                performance.notes += [f"The router logged an error: {line}" for line in process.errors]
-    return performance
+                    live = LiveRun(plan, servers, host, process, session, url)
+                    await live.play([change for change in changes if change.at > 0], most_open, watcher)
+                live.notes += [f"The router logged an error: {line}" for line in process.errors]
+    return live
 
 
 def _stop_on_signals() -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fallback_ladder.loadtests.plan.fleet import Fleet
 from fallback_ladder.loadtests.plan.scenario import ALL, CACHE, TOP, Event, Scenario
-from fallback_ladder.loadtests.sim.faults import WELL, Condition, Fault, steps
+from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, Fault, steps
 
 
 class Change(NamedTuple):
@@ -53,7 +53,7 @@ def _targets(event: Event, fleet: Fleet) -> list[tuple[float, str]]:
 
 def _conditions(faults: list[tuple[float, Fault]], end: float) -> Iterator[tuple[float, Condition]]:
     """Each fault replaces what is left of the one before."""
-    condition = WELL
+    condition = HEALTHY
     for (start, fault), until in zip(faults, [*(at for at, _ in faults[1:]), end], strict=True):
         length = until - start
         for step in takewhile(lambda step: step.after <= length, steps(fault, condition)):  # noqa: B023

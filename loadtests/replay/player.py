@@ -102,8 +102,8 @@ class Player(ABC):
         return True
 
     def fail(self, call: Call, why: str) -> None:
-        truths = (server.truth() for servers in self.servers.values() for server in servers)
-        call.outcome.had_room = had_room(truths, call.request, self.policy, call.begun_on)
+        states = (server.state() for servers in self.servers.values() for server in servers)
+        call.outcome.had_room = had_room(states, call.request, self.policy, call.begun_on)
         call.outcome.problem = f"{'broken stream' if call.begun_on else 'refused'}: {why}"
         self._end(call, Ending.BROKEN if call.begun_on else Ending.REFUSED)
 

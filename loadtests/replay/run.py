@@ -23,7 +23,7 @@ def play(plan: Plan, kind: type[Player], progress: Progress = lambda share: None
     clock, recorder = Clock(), Recorder(plan)
     player = kind(plan.fleet, clock, recorder)
     for change in plan.changes(plan.fleet):
-        clock.at(change.at, player.servers[change.rung][change.server].impose, change.condition)
+        clock.at(change.at, player.servers[change.rung][change.server].set_condition, change.condition)
     clock.run_until(0)
     player.start()
 

@@ -7,10 +7,10 @@ from itertools import count
 from typing import Any, Protocol
 
 from fallback_ladder.loadtests.plan.fleet import StandIn
-from fallback_ladder.loadtests.results.room import Truth
+from fallback_ladder.loadtests.results.room import ServerState
 from fallback_ladder.loadtests.sim import faults
 from fallback_ladder.loadtests.sim.engine import Engine, Job
-from fallback_ladder.loadtests.sim.faults import WELL, Condition, State
+from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, State
 
 
 class Clock:
@@ -45,7 +45,7 @@ class VirtualServer:
     def __init__(self, stand_in: StandIn, clock: Clock) -> None:
         self.stand_in = stand_in
         self.engine: Engine[Client] = Engine(stand_in.profile)
-        self.condition = WELL
+        self.condition = HEALTHY
         self.changed_at = -math.inf
         self._clock = clock
         self._wake_at = math.inf
@@ -55,8 +55,8 @@ class VirtualServer:
         """It takes requests and passes its health check, as a hung one does too."""
         return self.condition.state is State.UP or self.condition.state is State.HUNG
 
-    def truth(self) -> Truth:
-        return Truth(self.stand_in, self.engine, self.condition, self._clock.now - self.changed_at)
+    def state(self) -> ServerState:
+        return ServerState(self.stand_in, self.engine, self.condition, self._clock.now - self.changed_at)
 
     def submit(self, prompt_tokens: int, output_tokens: int, client: Client) -> Job[Client]:
         job = self.engine.submit(self._clock.now, prompt_tokens, output_tokens, client)
@@ -67,10 +67,10 @@ class VirtualServer:
         self.engine.cancel(self._clock.now, job)
         self._set_alarm()
 
-    def impose(self, condition: Condition) -> None:
+    def set_condition(self, condition: Condition) -> None:
         self.catch_up()
         self.condition, self.changed_at = condition, self._clock.now
-        killed = faults.impose(condition, self.engine, self._clock.now)
+        killed = faults.set_condition(condition, self.engine, self._clock.now)
         self._set_alarm()
         for job in killed:
             job.tag.cut()

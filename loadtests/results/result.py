@@ -12,7 +12,7 @@ from fallback_ladder.loadtests.plan.timeline import Change
 from fallback_ladder.loadtests.results.judge import Verdict
 from fallback_ladder.loadtests.results.outcome import Ending
 from fallback_ladder.loadtests.results.tally import Recorder
-from fallback_ladder.loadtests.sim.faults import WELL, Condition, State
+from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, State
 from fallback_ladder.rungs import codec
 
 FORMAT_VERSION = 1
@@ -147,7 +147,7 @@ class Result:
 
 
 def _troubles(stand_in: StandIn, changes: list[Change], end: float) -> Iterator[Failure]:
-    conditions = [WELL] * stand_in.servers
+    conditions = [HEALTHY] * stand_in.servers
     since, current = 0.0, ("", False)
     for at, together in groupby((each for each in changes if each.rung == stand_in.name), lambda each: each.at):
         for change in together:
@@ -162,7 +162,7 @@ def _troubles(stand_in: StandIn, changes: list[Change], end: float) -> Iterator[
 
 def summary_of(conditions: list[Condition]) -> tuple[str, bool]:
     """What is wrong with a rung's servers, and whether none of them takes work."""
-    unwell = Counter(_describe(condition) for condition in conditions if condition != WELL)
+    unwell = Counter(_describe(condition) for condition in conditions if condition != HEALTHY)
     parts = [
         what if count == len(conditions) else f"{count} of {len(conditions)} {what}" for what, count in unwell.items()
     ]

@@ -13,7 +13,7 @@ NOTICE_SECONDS = 2.0  # beyond one probe interval, for a router to learn that a 
 _ROOMY = 0.9  # of its slots and KV cache; an answer that ends as the refusal travels must not count as room
 
 
-class Truth(NamedTuple):
+class ServerState(NamedTuple):
     stand_in: StandIn
     engine: Engine[Any]
     condition: Condition
@@ -31,7 +31,7 @@ def accepts(stand_in: StandIn, request: Request, policy: Policy, begun_on: Stand
     return policy.resume == "any" or begun_on.origin.is_same_as(stand_in.origin)
 
 
-def had_room(servers: Iterable[Truth], request: Request, policy: Policy, begun_on: StandIn | None) -> bool:
+def had_room(servers: Iterable[ServerState], request: Request, policy: Policy, begun_on: StandIn | None) -> bool:
     """`servers` come best first."""
     best = None
     for stand_in, engine, condition, unchanged_seconds in servers:

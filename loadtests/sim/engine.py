@@ -60,7 +60,7 @@ class Engine(Generic[T]):
         self.prompt_tokens_total = 0
         self._now = now
         self._events: list[Event[T]] = []
-        # Cancelled jobs stay in the queue and the heap until they reach the front or `_sweep` runs.
+        # Cancelled jobs stay in the queue and the heap until they reach the front or `_drop_cancelled` runs.
         self._queue: deque[Job[T]] = deque()
         self._endings: list[tuple[float, int, Job[T]]] = []
         self._joined = 0
@@ -104,7 +104,7 @@ class Engine(Generic[T]):
         job = Job(tag, max(1, prompt_tokens), max(1, output_tokens))
         self._queue.append(job)
         self.waiting += 1
-        self._settle()
+        self._reschedule()
         return job
 
     def cancel(self, now: float, job: Job[T]) -> None:
@@ -112,8 +112,8 @@ class Engine(Generic[T]):
         self._run_until(now)
         if job.phase is not Phase.ENDED:
             self._end(job)
-            self._sweep()
-            self._settle()
+            self._drop_cancelled()
+            self._reschedule()
 
     def clear(self, now: float) -> list[Job[T]]:
         """End every job without an event, as a killed process does, and return them."""
@@ -124,14 +124,14 @@ class Engine(Generic[T]):
             self._end(job)
         self._queue.clear()
         self._endings.clear()
-        self._settle()
+        self._reschedule()
         return jobs
 
     def tune(self, now: float, *, speed: float, slots: int) -> None:
         """Speed 0 freezes the engine. Jobs above a lowered slot count run to their end."""
         self._run_until(now)
         self.speed, self.slots = speed, slots
-        self._settle()
+        self._reschedule()
 
     def advance(self, now: float) -> list[Event[T]]:
         """Run to `now` and hand over the events since the last call, oldest first."""
@@ -151,16 +151,16 @@ class Engine(Generic[T]):
 
     def _run_until(self, now: float) -> None:
         while self._due <= now:
-            self._coast(self._due)
+            self._move_clock(self._due)
             if self._is_prefill_due and self._prefilling is not None:
                 self._join_batch(self._prefilling)
             else:
                 self._finish(heapq.heappop(self._endings)[2])
-            self._settle()
+            self._reschedule()
         if now > self._now:
-            self._coast(now)
+            self._move_clock(now)
 
-    def _coast(self, until: float) -> None:
+    def _move_clock(self, until: float) -> None:
         seconds, self._now = until - self._now, until
         steps = seconds * self._steps_per_second
         self._steps += steps
@@ -168,7 +168,7 @@ class Engine(Generic[T]):
         self._kv_used += steps * self._batch
         self._prefill_left -= seconds * self._prefill_per_second
 
-    def _settle(self) -> None:
+    def _reschedule(self) -> None:
         """After any change: start what can start, and work out the rates and when the next event is due."""
         if self.waiting:
             self._admit()
@@ -237,7 +237,7 @@ class Engine(Generic[T]):
                 self._batch -= 1
         job.phase = Phase.ENDED
 
-    def _sweep(self) -> None:
+    def _drop_cancelled(self) -> None:
         """Drop cancelled jobs once they outnumber the live ones: a frozen engine would otherwise keep them all."""
         if len(self._queue) > 2 * self.waiting + 64:
             self._queue = deque(job for job in self._queue if job.phase is Phase.QUEUED)

@@ -66,7 +66,7 @@ class Condition:
         return max(1, round(of * self.slot_share))
 
 
-WELL = Condition()
+HEALTHY = Condition()
 
 
 class Step(NamedTuple):
@@ -76,7 +76,7 @@ class Step(NamedTuple):
     label: str
 
 
-def steps(fault: Fault, before: Condition = WELL) -> Iterator[Step]:
+def steps(fault: Fault, before: Condition = HEALTHY) -> Iterator[Step]:
     """The conditions that a fault takes a server through. Endless for a flap with no `seconds`."""
     seconds = fault.seconds
     match fault.fault:
@@ -90,20 +90,20 @@ def steps(fault: Fault, before: Condition = WELL) -> Iterator[Step]:
         case "lose_slots":
             yield Step(0, replace(before, slot_share=fault.keep), f"keep {fault.keep:.0%} of slots")
         case "return":
-            yield Step(0, WELL, "return")
+            yield Step(0, HEALTHY, "return")
         case "flap":
             yield from _flaps(fault)
         case "return_cold":
             yield from _warming(fault.factor, seconds or COLD_SECONDS)
             return
     if seconds is not None:
-        yield Step(seconds, WELL, "return")
+        yield Step(seconds, HEALTHY, "return")
 
 
 def _flaps(fault: Fault) -> Iterator[Step]:
     for turn in count():
         at = turn * (fault.down_seconds + fault.up_seconds)
-        for step in (Step(at, Condition(State.GONE), "vanish"), Step(at + fault.down_seconds, WELL, "return")):
+        for step in (Step(at, Condition(State.GONE), "vanish"), Step(at + fault.down_seconds, HEALTHY, "return")):
             if fault.seconds is not None and step.after >= fault.seconds:
                 return
             yield step
@@ -113,10 +113,10 @@ def _warming(factor: float, seconds: float) -> Iterator[Step]:
     for done in range(_WARMING_STEPS):
         share = done / _WARMING_STEPS
         yield Step(seconds * share, Condition(speed=factor ** (share - 1)), "warming" if done else "return cold")
-    yield Step(seconds, WELL, "warm")
+    yield Step(seconds, HEALTHY, "warm")
 
 
-def impose(condition: Condition, engine: Engine[T], now: float) -> list[Job[T]]:
+def set_condition(condition: Condition, engine: Engine[T], now: float) -> list[Job[T]]:
     """Put an engine in a condition. Returns the jobs that this kills."""
     killed = engine.clear(now) if condition.state is State.GONE else []
     speed = 0.0 if condition.state is State.HUNG else condition.speed

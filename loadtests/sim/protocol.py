@@ -10,7 +10,7 @@ _MAX_CHOICES = 128
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "Service Unavailable"}
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
@@ -18,7 +18,7 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class Generation:
     """What to generate for one request."""
 
     chat: bool
@@ -37,18 +37,18 @@ class Order:
         return text.tokens(self.seed, self.start + start, self.start + stop)
 
 
-def read_order(raw: bytes, *, chat: bool, model: str, context_tokens: int) -> Order:
+def read_request(raw: bytes, *, chat: bool, model: str, context_tokens: int) -> Generation:
     body = _read_object(raw)
     if body.get("model") not in (None, "", model):
-        raise Refusal(f"The model `{body['model']}` does not exist.", "model", 404)
+        raise ApiError(f"The model `{body['model']}` does not exist.", "model", 404)
     options = body.get("stream_options") or {}
     if not isinstance(options, dict):
-        raise Refusal("`stream_options` must be an object.", "stream_options")
+        raise ApiError("`stream_options` must be an object.", "stream_options")
     if options and not body.get("stream"):
-        raise Refusal("Stream options can only be defined when `stream=True`.", "stream_options")
+        raise ApiError("Stream options can only be defined when `stream=True`.", "stream_options")
     choices = _count(body, "n") or 1
     if choices > _MAX_CHOICES:
-        raise Refusal(f"n must be at most {_MAX_CHOICES}, got {choices}.", "n")
+        raise ApiError(f"n must be at most {_MAX_CHOICES}, got {choices}.", "n")
 
     prompt, start = _read_chat(body) if chat else _read_prompt(body)
     prompt_tokens = text.count_tokens(prompt) + start
@@ -57,7 +57,7 @@ def read_order(raw: bytes, *, chat: bool, model: str, context_tokens: int) -> Or
     length = text.asked_length(prompt) or (None if limit else text.DEFAULT_ANSWER_TOKENS)
     left = None if length is None else max(0, length - start)
     stops = left is not None and left <= room
-    return Order(
+    return Generation(
         chat=chat,
         seed=text.seed_of(prompt),
         start=start,
@@ -75,9 +75,9 @@ def _read_object(raw: bytes) -> dict[str, Any]:
     try:
         body = codec.loads(raw)
     except ValueError as error:
-        raise Refusal(f"The body is not valid JSON: {error}") from None
+        raise ApiError(f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
-        raise Refusal("The body must be a JSON object.")
+        raise ApiError("The body must be a JSON object.")
     return body
 
 
@@ -86,15 +86,15 @@ def _count(body: dict[str, Any], name: str) -> int | None:
     if value is None:
         return None
     if not isinstance(value, int) or value < 1:
-        raise Refusal(f"{name} must be at least 1, got {value}.", name)
+        raise ApiError(f"{name} must be at least 1, got {value}.", name)
     return value
 
 
 def _room(prompt_tokens: int, limit: int | None, context_tokens: int) -> int:
     if limit is not None and limit > context_tokens:
-        raise Refusal(f"max_tokens={limit} cannot be greater than max_model_len={context_tokens}.", "max_tokens")
+        raise ApiError(f"max_tokens={limit} cannot be greater than max_model_len={context_tokens}.", "max_tokens")
     if prompt_tokens >= context_tokens:
-        raise Refusal(
+        raise ApiError(
             f"This model's maximum context length is {context_tokens} tokens. "
             f"However, your prompt contains {prompt_tokens} input tokens.",
             "input_tokens",
@@ -105,12 +105,12 @@ def _room(prompt_tokens: int, limit: int | None, context_tokens: int) -> int:
 def _read_chat(body: dict[str, Any]) -> tuple[str, int]:
     messages = body.get("messages")
     if not isinstance(messages, list) or not messages or not all(isinstance(m, dict) and "role" in m for m in messages):
-        raise Refusal("`messages` must be a list of messages, each with a `role`.", "messages")
+        raise ApiError("`messages` must be a list of messages, each with a `role`.", "messages")
     turns = [(str(message["role"]), _content(message.get("content"))) for message in messages]
     if not body.get("continue_final_message"):
         return text.chat_prompt(turns), 0
     if body.get("add_generation_prompt", True):
-        raise Refusal("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
+        raise ApiError("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
     return text.chat_prompt(turns[:-1]), len(turns[-1][1].split())
 
 
@@ -125,5 +125,5 @@ def _read_prompt(body: dict[str, Any]) -> tuple[str, int]:
     if isinstance(prompt, list) and len(prompt) == 1:
         prompt = prompt[0]
     if not isinstance(prompt, str) or not prompt:
-        raise Refusal("The simulator takes one non-empty string as `prompt`.", "prompt")
+        raise ApiError("The simulator takes one non-empty string as `prompt`.", "prompt")
     return text.split_continuation(prompt)

@@ -3,62 +3,62 @@
 from typing import Any
 
 from fallback_ladder.loadtests.sim.engine import Engine
-from fallback_ladder.loadtests.sim.protocol import Order
+from fallback_ladder.loadtests.sim.protocol import Generation
 from fallback_ladder.rungs import codec
 
 
 class Reply:
-    """The answer to one order, whole or as server-sent events."""
+    """The answer to one request, whole or as server-sent events."""
 
-    def __init__(self, order: Order, *, request_id: str, model: str, created: int) -> None:
-        self._order = order
-        kind = "chat.completion.chunk" if order.stream else "chat.completion"
-        self.id = f"{'chatcmpl' if order.chat else 'cmpl'}-{request_id}"
+    def __init__(self, generation: Generation, *, request_id: str, model: str, created: int) -> None:
+        self._generation = generation
+        kind = "chat.completion.chunk" if generation.stream else "chat.completion"
+        self.id = f"{'chatcmpl' if generation.chat else 'cmpl'}-{request_id}"
         self._envelope = {
             "id": self.id,
-            "object": kind if order.chat else "text_completion",
+            "object": kind if generation.chat else "text_completion",
             "created": created,
             "model": model,
         }
 
     def whole(self) -> bytes:
-        order = self._order
-        said = order.text(0, order.output_tokens)
-        content = {"message": {"role": "assistant", "content": said}} if order.chat else {"text": said}
-        choices = [_choice(index, content, order.finish_reason) for index in range(order.choices)]
-        usage = self._usage(order.output_tokens * order.choices)
+        generation = self._generation
+        said = generation.text(0, generation.output_tokens)
+        content = {"message": {"role": "assistant", "content": said}} if generation.chat else {"text": said}
+        choices = [_choice(index, content, generation.finish_reason) for index in range(generation.choices)]
+        usage = self._usage(generation.output_tokens * generation.choices)
         return codec.dumps({**self._envelope, "choices": choices, "usage": usage})
 
     def opening(self) -> bytes:
-        return self._events({"delta": {"role": "assistant", "content": ""}}, None, 0) if self._order.chat else b""
+        return self._events({"delta": {"role": "assistant", "content": ""}}, None, 0) if self._generation.chat else b""
 
     def tokens(self, start: int, stop: int) -> bytes:
         """Tokens share an event only when it carries their count; otherwise a reader can count events."""
-        if self._order.continuous_usage or stop - start <= 1:
+        if self._generation.continuous_usage or stop - start <= 1:
             return self._piece(start, stop)
         return b"".join(self._piece(at, at + 1) for at in range(start, stop))
 
     def closing(self) -> bytes:
-        order = self._order
-        usage = self._usage(order.output_tokens * order.choices)
-        last = _event({**self._envelope, "choices": [], "usage": usage}) if order.include_usage else b""
+        generation = self._generation
+        usage = self._usage(generation.output_tokens * generation.choices)
+        last = _event({**self._envelope, "choices": [], "usage": usage}) if generation.include_usage else b""
         return last + b"data: [DONE]\n\n"
 
     def _piece(self, start: int, stop: int) -> bytes:
-        order = self._order
-        said = order.text(start, stop)
-        content: dict[str, Any] = {"delta": {"content": said}} if order.chat else {"text": said}
-        return self._events(content, order.finish_reason if stop == order.output_tokens else None, stop)
+        generation = self._generation
+        said = generation.text(start, stop)
+        content: dict[str, Any] = {"delta": {"content": said}} if generation.chat else {"text": said}
+        return self._events(content, generation.finish_reason if stop == generation.output_tokens else None, stop)
 
     def _events(self, content: dict[str, Any], finish_reason: str | None, generated: int) -> bytes:
-        usage = {"usage": self._usage(generated)} if self._order.continuous_usage else {}
+        usage = {"usage": self._usage(generated)} if self._generation.continuous_usage else {}
         return b"".join(
             _event({**self._envelope, "choices": [_choice(index, content, finish_reason)], **usage})
-            for index in range(self._order.choices)
+            for index in range(self._generation.choices)
         )
 
     def _usage(self, generated: int) -> dict[str, int]:
-        prompt = self._order.prompt_tokens
+        prompt = self._generation.prompt_tokens
         return {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated}
 
 

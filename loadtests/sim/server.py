@@ -16,13 +16,13 @@ from fallback_ladder.loadtests.sim.engine import Engine, Job, Phase
 from fallback_ladder.loadtests.sim.faults import Condition, Fault, FaultKind, State, Step
 from fallback_ladder.loadtests.sim.listener import Listener
 from fallback_ladder.loadtests.sim.profiles import DEFAULT_MODEL, PROFILES, Profile
-from fallback_ladder.loadtests.sim.protocol import Order, Refusal, read_order
+from fallback_ladder.loadtests.sim.protocol import ApiError, Generation, read_request
 from fallback_ladder.rungs import codec
 
 _HEADERS = {"x-simulated": "true"}
 _COMPLETIONS = {"/v1/chat/completions": True, "/v1/completions": False}
-# A stream looks again this soon, in case the engine has sped up or thawed meanwhile.
-_LONGEST_NAP_SECONDS = 0.25
+# A stream looks again this soon, in case the engine has sped up or resumed meanwhile.
+_LONGEST_WAIT_SECONDS = 0.25
 # Event loops round timers to the millisecond; one that fired early would spin.
 _TIMER_SLACK_SECONDS = 0.001
 
@@ -44,7 +44,7 @@ class SimServer:
         self.profile = PROFILES[profile] if isinstance(profile, str) else profile
         self.model = model
         self.engine: Engine[asyncio.Event] = Engine(self.profile, time.monotonic())
-        self.condition = faults.WELL
+        self.condition = faults.HEALTHY
         self.requests_total = 0
         """Completion requests accepted."""
         self.on_whole_answer: Callable[[str, float], object] = lambda answer_id, first_token_at: None
@@ -85,14 +85,14 @@ class SimServer:
         self._drop_script()
         steps = faults.steps(fault, self.condition)
         started = time.monotonic()
-        await self.impose(next(steps).condition)
+        await self.set_condition(next(steps).condition)
         self._drop_script()
         self._script = asyncio.create_task(self._follow(steps, started))
 
-    async def impose(self, condition: Condition) -> None:
+    async def set_condition(self, condition: Condition) -> None:
         async with self._changing:
             self.condition = condition
-            faults.impose(condition, self.engine, time.monotonic())
+            faults.set_condition(condition, self.engine, time.monotonic())
             self._sync()
             if condition.state is State.GONE:
                 self._listener.kill()
@@ -102,7 +102,7 @@ class SimServer:
     async def _follow(self, steps: Iterator[Step], started: float) -> None:
         for step in steps:
             await asyncio.sleep(started + step.after - time.monotonic())
-            await asyncio.shield(self.impose(step.condition))
+            await asyncio.shield(self.set_condition(step.condition))
 
     def _drop_script(self) -> None:
         if self._script is not None:
@@ -136,8 +136,8 @@ class SimServer:
             return _json(replies.model_list(self.model, self.profile.context_tokens, int(time.time())))
         try:
             return await self._complete(request, chat=_COMPLETIONS[path])
-        except Refusal as refusal:
-            return _json(codec.dumps(refusal.body), refusal.status)
+        except ApiError as error:
+            return _json(codec.dumps(error.body), error.status)
 
     def _is_authorized(self, request: web.BaseRequest) -> bool:
         given = request.headers.get("authorization", "").encode(errors="replace")
@@ -146,20 +146,22 @@ class SimServer:
     async def _complete(self, request: web.BaseRequest, *, chat: bool) -> web.StreamResponse:
         raw = await request.read()
         if self.condition.state in (State.DRAINING, State.GONE):
-            raise Refusal("The simulated server is shutting down.", status=503)
-        order = read_order(raw, chat=chat, model=self.model, context_tokens=self.profile.context_tokens)
-        reply = replies.Reply(order, request_id=f"sim{uuid.uuid4().hex}", model=self.model, created=int(time.time()))
+            raise ApiError("The simulated server is shutting down.", status=503)
+        generation = read_request(raw, chat=chat, model=self.model, context_tokens=self.profile.context_tokens)
+        reply = replies.Reply(
+            generation, request_id=f"sim{uuid.uuid4().hex}", model=self.model, created=int(time.time())
+        )
         self.requests_total += 1
-        job = self.engine.submit(time.monotonic(), order.prompt_tokens, order.output_tokens, asyncio.Event())
+        job = self.engine.submit(time.monotonic(), generation.prompt_tokens, generation.output_tokens, asyncio.Event())
         self._sync()
         try:
-            if order.stream:
-                return await self._stream(request, order, reply, job)
+            if generation.stream:
+                return await self._stream(request, generation, reply, job)
             while not self.engine.generated(job):
-                await self._nap(job)
+                await self._wait(job)
             first_token_at = time.monotonic()
             while self.engine.generated(job) < job.output_tokens:
-                await self._nap(job)
+                await self._wait(job)
             self.on_whole_answer(reply.id, first_token_at)
             return _json(reply.whole())
         finally:
@@ -167,7 +169,7 @@ class SimServer:
             self._sync()
 
     async def _stream(
-        self, request: web.BaseRequest, order: Order, reply: replies.Reply, job: Job[asyncio.Event]
+        self, request: web.BaseRequest, generation: Generation, reply: replies.Reply, job: Job[asyncio.Event]
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers={**_HEADERS, "content-type": "text/event-stream; charset=utf-8"})
         with contextlib.suppress(ConnectionError):
@@ -176,19 +178,19 @@ class SimServer:
             while sent < job.output_tokens:
                 ready = self.engine.generated(job)
                 if ready == sent:
-                    await self._nap(job, self.engine.seconds_to_next_token(job) if sent else None)
+                    await self._wait(job, self.engine.seconds_to_next_token(job) if sent else None)
                     continue
-                data = (b"" if sent else reply.opening()) + reply.tokens(sent, min(ready, order.output_tokens))
+                data = (b"" if sent else reply.opening()) + reply.tokens(sent, min(ready, generation.output_tokens))
                 sent = ready
                 await response.write(data + (reply.closing() if sent == job.output_tokens else b""))
             await response.write_eof()
         return response
 
-    async def _nap(self, job: Job[asyncio.Event], seconds: float | None = None) -> None:
+    async def _wait(self, job: Job[asyncio.Event], seconds: float | None = None) -> None:
         """Wait for the job's next event, or for about `seconds`."""
         timer = None
         if seconds is not None and job.phase is not Phase.ENDED:
-            wait = max(self._chunk_seconds, min(seconds + _TIMER_SLACK_SECONDS, _LONGEST_NAP_SECONDS))
+            wait = max(self._chunk_seconds, min(seconds + _TIMER_SLACK_SECONDS, _LONGEST_WAIT_SECONDS))
             timer = asyncio.get_running_loop().call_later(wait, job.tag.set)
         try:
             job.tag.clear()

@@ -13,7 +13,7 @@ from fallback_ladder.loadtests.plan.plan import Plan, Subject
 from fallback_ladder.loadtests.plan.scenario import MAX_SERVERS, Traffic
 from fallback_ladder.loadtests.plan.timeline import Change
 from fallback_ladder.loadtests.plan.traffic import Pace, Request
-from fallback_ladder.loadtests.sim.faults import WELL, Condition, State
+from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, State
 from fallback_ladder.loadtests.traces.availability import Level, Supply, read_supplies
 from fallback_ladder.loadtests.traces.layout import Layout
 from fallback_ladder.loadtests.traces.requests import RequestTrace
@@ -133,7 +133,7 @@ def changes(levels: dict[str, list[Level]], startup_seconds: float, seconds: flo
             for start, end in spells:
                 if end > 0 and start < seconds:
                     found.append(Change(max(start, 0), rung, server, _GONE))
-                    found += [Change(end, rung, server, WELL)] * (end < seconds)
+                    found += [Change(end, rung, server, HEALTHY)] * (end < seconds)
     return sorted(found, key=lambda change: change.at)
 
 

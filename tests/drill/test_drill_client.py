@@ -10,8 +10,8 @@ from aiohttp import web
 
 from fallback_ladder.loadtests.drill.client import Clients, prompt_for
 from fallback_ladder.loadtests.drill.host import LadderHost
-from fallback_ladder.loadtests.drill.stage import Stage
-from fallback_ladder.loadtests.drill.strain import Strain
+from fallback_ladder.loadtests.drill.lag import Lag
+from fallback_ladder.loadtests.drill.servers import SimServers
 from fallback_ladder.loadtests.plan.plan import Subject
 from fallback_ladder.loadtests.plan.timeline import Change
 from fallback_ladder.loadtests.plan.traffic import Request
@@ -27,13 +27,13 @@ STOP, LENGTH = ({"choices": [{"delta": {}, "finish_reason": reason}]} for reason
 ERROR, ABORT = {"error": {"message": "gone"}}, None
 
 
-async def ask(url, stage, request=REQUEST):
-    async with aiohttp.ClientSession(url, headers={"authorization": f"Bearer {stage.key}"}) as session:
-        await Clients(session, stage, LadderHost()).ask(outcome := Outcome(0, request), time.monotonic())
+async def ask(url, servers, request=REQUEST):
+    async with aiohttp.ClientSession(url, headers={"authorization": f"Bearer {servers.key}"}) as session:
+        await Clients(session, servers, LadderHost()).ask(outcome := Outcome(0, request), time.monotonic())
     return outcome
 
 
-async def hear(events, stage=None, **headers):
+async def receive(events, servers=None, **headers):
     async def handle(request):
         response = web.StreamResponse(headers={"content-type": "text/event-stream", "x-ladder-rung": "h100"} | headers)
         await response.prepare(request)
@@ -46,7 +46,7 @@ async def hear(events, stage=None, **headers):
 
     await (router := Listener(handle, "127.0.0.1", 0)).open()
     try:
-        return await ask(router.url, stage or Stage(Subject().fleet(), 0))
+        return await ask(router.url, servers or SimServers(Subject().fleet(), 0))
     finally:
         await router.close()
 
@@ -68,31 +68,31 @@ async def hear(events, stage=None, **headers):
     ],
 )
 async def test_only_the_exact_text_with_a_finish_is_an_answer(events, ending):
-    assert (await hear(events)).ending is ending
+    assert (await receive(events)).ending is ending
 
 
 async def test_an_answer_is_credited_to_the_rung_that_finished_it():
     last = STOP | {"ladder": {"rung": "l4", "resumed_from": "a100"}}
-    outcome = await hear([A, B, C, D, last], **{"x-ladder-rung": "a100", "x-ladder-reason": "h100=recovering"})
+    outcome = await receive([A, B, C, D, last], **{"x-ladder-rung": "a100", "x-ladder-reason": "h100=recovering"})
     assert (outcome.rung, outcome.lead, outcome.resumed) == ("l4", "a100", True)
 
 
 async def test_room_is_judged_by_the_servers_and_not_by_what_the_router_says():
-    stage = Stage(Subject().fleet(), 0)
-    assert (await hear([ERROR], stage)).had_room
+    servers = SimServers(Subject().fleet(), 0)
+    assert (await receive([ERROR], servers)).had_room
     for rung in ("h100", "a100", "l4"):
-        await stage.impose(Change(0, rung, 0, Condition(State.GONE)))
-    assert (await hear([ERROR], stage)).had_room
-    assert not (await hear([A, ERROR], stage)).had_room  # the CPU model may not continue another model's stream
+        await servers.set_condition(Change(0, rung, 0, Condition(State.GONE)))
+    assert (await receive([ERROR], servers)).had_room
+    assert not (await receive([A, ERROR], servers)).had_room  # the CPU model may not continue another model's stream
 
 
 async def test_a_whole_answers_first_token_is_timed_at_its_server():
-    stage = Stage(Subject().fleet(), 0)
-    server = stage.servers["h100"][0]
+    servers = SimServers(Subject().fleet(), 0)
+    server = servers.by_rung["h100"][0]
     server.model = "chat"  # so that it can be asked with no router between
     async with server:
-        outcome = await asyncio.wait_for(ask(server.url, stage, Request(0, 50, 20, stream=False)), 60)
-    assert outcome.ending is Ending.ANSWERED and not stage.first_tokens
+        outcome = await asyncio.wait_for(ask(server.url, servers, Request(0, 50, 20, stream=False)), 60)
+    assert outcome.ending is Ending.ANSWERED and not servers.first_tokens
     assert outcome.first_token < outcome.seconds - 0.1
 
 
@@ -105,7 +105,7 @@ def test_a_prompt_has_the_size_that_the_plan_gives_it(tokens):
     ("delays", "is_valid"), [([0.05] * 1000, True), ([0.9], True), ([1.1], False), ([0.3] * 20, False)]
 )
 def test_one_long_stall_or_many_short_ones_spoil_a_run(delays, is_valid):
-    strain = Strain("It")
+    lag = Lag("It")
     for delay in delays:
-        strain.note(delay)
-    assert (strain.complaint(60) is None) == is_valid
+        lag.note(delay)
+    assert (lag.problem(60) is None) == is_valid

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fallback_ladder.loadtests.sim.engine import Engine, Event, Job
-from fallback_ladder.loadtests.sim.faults import WELL, Condition, Fault, State, impose, steps
+from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, Fault, State, set_condition, steps
 from fallback_ladder.loadtests.sim.profiles import H100, L4, PROFILES, Profile
 
 ROUND = Profile("round", 2, 1000, 0.01, 0.01, 10_000, 8000)
@@ -85,7 +85,7 @@ def test_stated_capacity_is_what_a_saturated_engine_does(profile: Profile, promp
 @given(st.lists(st.tuples(st.sampled_from("sssccvhr"), st.floats(0, 2), st.integers(1, 7000), st.integers(1, 99))))
 def test_every_job_ends_exactly_once_whatever_happens(script: list[tuple[str, float, int, int]]) -> None:
     engine: Engine[int] = Engine(replace(ROUND, slots=3))
-    conditions = {"v": Condition(State.GONE), "h": Condition(State.HUNG), "r": WELL}
+    conditions = {"v": Condition(State.GONE), "h": Condition(State.HUNG), "r": HEALTHY}
     live: list[Job[int]] = []
     now = 1e6
     for action, gap, prompt, output in script:
@@ -96,19 +96,19 @@ def test_every_job_ends_exactly_once_whatever_happens(script: list[tuple[str, fl
         if action == "s":
             live.append(engine.submit(now, prompt, output, 0))
         elif action in conditions:
-            for job in impose(conditions[action], engine, now):
+            for job in set_condition(conditions[action], engine, now):
                 live.remove(job)
         elif live:
             engine.cancel(now, live.pop(prompt % len(live)))
         assert engine.running <= 3
-    impose(WELL, engine, now)
+    set_condition(HEALTHY, engine, now)
     assert {event.job for event in run_out(engine) if event.finished} >= set(live)
     assert (engine.running, engine.waiting, engine.kv_usage) == (0, 0, 0)
 
 
 def test_a_hung_engine_forgets_cancelled_requests() -> None:
     engine: Engine[int] = Engine(ROUND)
-    impose(Condition(State.HUNG), engine, 0)
+    set_condition(Condition(State.HUNG), engine, 0)
     for at in range(1000):
         engine.cancel(at, engine.submit(at, 1, 1, 0))
     assert len(engine._queue) < 100
@@ -134,5 +134,5 @@ def test_lost_slots_kill_nothing() -> None:
     engine: Engine[int] = Engine(ROUND)
     for tag in range(3):
         engine.submit(0, 1, 100, tag)
-    assert impose(next(steps(Fault(fault="lose_slots", keep=0.5))).condition, engine, 1) == []
+    assert set_condition(next(steps(Fault(fault="lose_slots", keep=0.5))).condition, engine, 1) == []
     assert (engine.slots, engine.running, engine.waiting) == (1, 2, 1)

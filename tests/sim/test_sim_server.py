@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fallback_ladder.loadtests.sim import text
 from fallback_ladder.loadtests.sim.control import control_for
-from fallback_ladder.loadtests.sim.faults import WELL, State
+from fallback_ladder.loadtests.sim.faults import HEALTHY, State
 from fallback_ladder.loadtests.sim.profiles import H100
 from fallback_ladder.loadtests.sim.server import SimServer
 
@@ -186,5 +186,5 @@ async def test_the_control_port_outlives_a_vanish(sim: SimServer) -> None:
         assert "does not apply" in (await (await http.post("/hang?keep=0.5")).json())["error"]
         assert sim.condition.state is State.GONE
         assert (await (await http.post("/return_cold?seconds=0.1")).json())["state"] == "up"
-        await until(lambda: sim.condition == WELL)
+        await until(lambda: sim.condition == HEALTHY)
     await control.close()

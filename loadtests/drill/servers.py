@@ -8,18 +8,18 @@ from typing import Self
 
 from fallback_ladder.loadtests.plan.fleet import Fleet
 from fallback_ladder.loadtests.plan.timeline import Change
-from fallback_ladder.loadtests.results.room import Truth
+from fallback_ladder.loadtests.results.room import ServerState
 from fallback_ladder.loadtests.sim.server import SimServer
 
 
-class Stage:
+class SimServers:
     def __init__(self, fleet: Fleet, chunk_seconds: float) -> None:
         self.fleet = fleet
         self.key = token_urlsafe()
         for timings in (each.rung.timings(fleet.ladder.policy) for each in fleet.stand_ins):
             silence = min(timings.probe_timeout_seconds, timings.stall_timeout_seconds)
             chunk_seconds = min(chunk_seconds, silence / 5)  # a pause between writes must not pass for a hang
-        self.servers = {
+        self.by_rung = {
             each.name: [
                 SimServer(each.profile, model=each.model, api_key=self.key, chunk_seconds=chunk_seconds)
                 for _ in range(each.servers)
@@ -34,7 +34,7 @@ class Stage:
 
     @property
     def urls(self) -> dict[str, list[str]]:
-        return {rung: [server.url for server in servers] for rung, servers in self.servers.items()}
+        return {rung: [server.url for server in servers] for rung, servers in self.by_rung.items()}
 
     async def __aenter__(self) -> Self:
         try:
@@ -49,17 +49,19 @@ class Stage:
         for server in self._all():
             await server.stop()
 
-    async def impose(self, change: Change) -> None:
-        server = self.servers[change.rung][change.server]
+    async def set_condition(self, change: Change) -> None:
+        server = self.by_rung[change.rung][change.server]
         self._changed_at[server] = time.monotonic()
-        await server.impose(change.condition)
+        await server.set_condition(change.condition)
 
-    def truths(self) -> Iterator[Truth]:
+    def states(self) -> Iterator[ServerState]:
         """Best first."""
         now = time.monotonic()
         for stand_in in self.fleet.stand_ins:
-            for server in self.servers[stand_in.name]:
-                yield Truth(stand_in, server.engine, server.condition, now - self._changed_at.get(server, -math.inf))
+            for server in self.by_rung[stand_in.name]:
+                yield ServerState(
+                    stand_in, server.engine, server.condition, now - self._changed_at.get(server, -math.inf)
+                )
 
     def _all(self) -> list[SimServer]:
-        return [server for servers in self.servers.values() for server in servers]
+        return [server for servers in self.by_rung.values() for server in servers]

@@ -11,9 +11,9 @@ import aiohttp
 
 from fallback_ladder.loadtests.drill.client import Clients
 from fallback_ladder.loadtests.drill.host import Host
+from fallback_ladder.loadtests.drill.lag import GIVE_UP_SECONDS, Lag
 from fallback_ladder.loadtests.drill.process import Process
-from fallback_ladder.loadtests.drill.stage import Stage
-from fallback_ladder.loadtests.drill.strain import HOPELESS_SECONDS, Strain
+from fallback_ladder.loadtests.drill.servers import SimServers
 from fallback_ladder.loadtests.plan.plan import Plan
 from fallback_ladder.loadtests.plan.timeline import Change
 from fallback_ladder.loadtests.results.outcome import Ending, Outcome
@@ -21,12 +21,12 @@ from fallback_ladder.loadtests.results.result import summary_of
 from fallback_ladder.loadtests.results.tally import Recorder
 from fallback_ladder.rungs.codec import dig, loads
 
-_BEAT_SECONDS, _PING_SECONDS = 0.05, 0.2
+_SAMPLE_SECONDS, _PING_SECONDS = 0.05, 0.2
 _ADVICE = "This machine did not keep up, so the run is invalid. Lower the load, free some CPU, or use `ladder replay`."
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class Snapshot:
     """How a drill stands."""
 
     url: str
@@ -38,21 +38,21 @@ class Glimpse:
     held: dict[str, int]
 
 
-Watcher = Callable[[Glimpse], None]
+Watcher = Callable[[Snapshot], None]
 
 
-class Performance:
+class LiveRun:
     def __init__(
-        self, plan: Plan, stage: Stage, host: Host, process: Process, session: aiohttp.ClientSession, url: str
+        self, plan: Plan, servers: SimServers, host: Host, process: Process, session: aiohttp.ClientSession, url: str
     ) -> None:
         self.recorder = Recorder(plan)
         self.notes: list[str] = []
         self.invalid: list[str] = []
         self.is_cut_short = False
-        self._plan, self._stage, self._host, self._process = plan, stage, host, process
+        self._plan, self._servers, self._host, self._process = plan, servers, host, process
         self._session, self._url = session, url
-        self._clients = Clients(session, stage, host)
-        self._own, self._routers = Strain("The clients and simulated servers"), Strain("The router")
+        self._clients = Clients(session, servers, host)
+        self._own, self._routers = Lag("The clients and simulated servers"), Lag("The router")
         self._open: set[asyncio.Task[None]] = set()
         self._answered: Counter[str | None] = Counter()
         self._started = time.monotonic()
@@ -60,7 +60,13 @@ class Performance:
     async def play(self, changes: list[Change], most_open: int, watcher: Watcher) -> None:
         """Raises DrillError."""
         self._started = time.monotonic()
-        jobs = [self._send(most_open), self._inject(changes), self._beat(), self._ping(), self._tell(watcher)]
+        jobs = [
+            self._send(most_open),
+            self._inject(changes),
+            self._measure_own_lag(),
+            self._measure_router_lag(),
+            self._report_progress(watcher),
+        ]
         tasks = [asyncio.create_task(job) for job in (*jobs, *(() if self._host.is_peer else [self._read_status()]))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)  # the others run until stopped
@@ -71,7 +77,7 @@ class Performance:
         for task in done:
             task.result()
         self._process.check()
-        own, routers = (strain.complaint(self._now()) for strain in (self._own, self._routers))
+        own, routers = (lag.problem(self._now()) for lag in (self._own, self._routers))
         self.invalid += filter(None, [own])
         if routers and not own:  # the router is timed from this process, so it would be blamed for its delays
             (self.notes if self._host.is_peer and not self.is_cut_short else self.invalid).append(routers)
@@ -91,7 +97,7 @@ class Performance:
             self._own.worst = max(self._own.worst, late := self._now() - request.at)
             if len(self._open) >= most_open:
                 self.invalid.append(f"{most_open:,} requests were open at once, which is the most that a drill holds.")
-            if self.invalid or late > HOPELESS_SECONDS:
+            if self.invalid or late > GIVE_UP_SECONDS:
                 self.is_cut_short = True
                 return
             self._open.add(task := asyncio.create_task(self._ask(Outcome(number, request))))
@@ -109,23 +115,23 @@ class Performance:
     async def _inject(self, changes: list[Change]) -> None:
         for change in changes:
             await self._until(change.at)
-            await self._stage.impose(change)
+            await self._servers.set_condition(change)
         await asyncio.Event().wait()
 
-    async def _beat(self) -> None:
-        while self._own.worst <= HOPELESS_SECONDS:
+    async def _measure_own_lag(self) -> None:
+        while self._own.worst <= GIVE_UP_SECONDS:
             before = self._now()
-            await asyncio.sleep(_BEAT_SECONDS)
-            self._own.note(self._now() - before - _BEAT_SECONDS)
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            self._own.note(self._now() - before - _SAMPLE_SECONDS)
             self._process.check()
         self.is_cut_short = True
 
-    async def _ping(self) -> None:
-        patience = HOPELESS_SECONDS * (6 if self._host.is_peer else 1)
-        while self._routers.worst < patience:
+    async def _measure_router_lag(self) -> None:
+        timeout = GIVE_UP_SECONDS * (6 if self._host.is_peer else 1)
+        while self._routers.worst < timeout:
             before = self._now()
             with suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(patience + 1), self._session.get(self._host.health_path) as response:
+                async with asyncio.timeout(timeout + 1), self._session.get(self._host.health_path) as response:
                     await response.read()
             self._routers.note(self._now() - before)
             await asyncio.sleep(_PING_SECONDS)
@@ -142,10 +148,10 @@ class Performance:
             self.recorder.degraded_seconds, at = degraded, at + 1
         await asyncio.Event().wait()
 
-    async def _tell(self, watcher: Watcher) -> None:
-        rungs = self._stage.servers.items()
+    async def _report_progress(self, watcher: Watcher) -> None:
+        rungs = self._servers.by_rung.items()
         while True:
             troubles = {rung: summary_of([each.condition for each in servers])[0] for rung, servers in rungs}
             held = {rung: sum(each.engine.running + each.engine.waiting for each in servers) for rung, servers in rungs}
-            watcher(Glimpse(self._url, self._now(), len(self._open), self._answered, troubles, held))
+            watcher(Snapshot(self._url, self._now(), len(self._open), self._answered, troubles, held))
             await asyncio.sleep(0.5)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 NOTICEABLE_SECONDS = 0.1
 LONGEST_STALL_SECONDS = 1.0
 MOST_LOST_SHARE = 0.05
-HOPELESS_SECONDS = 10.0
+GIVE_UP_SECONDS = 10.0
 
 
 @dataclass
-class Strain:
+class Lag:
     """The delays of one process, sampled one after another."""
 
     who: str
@@ -21,7 +21,7 @@ class Strain:
         if delay > NOTICEABLE_SECONDS:
             self.lost += delay
 
-    def complaint(self, seconds: float) -> str | None:
+    def problem(self, seconds: float) -> str | None:
         if self.worst <= LONGEST_STALL_SECONDS and self.lost <= max(MOST_LOST_SHARE * seconds, LONGEST_STALL_SECONDS):
             return None
         return f"{self.who} fell behind by up to {self.worst:.1f} s, and for {self.lost:.1f} of {seconds:.0f} s."
