@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 from fallback_ladder.loadtests.replay.world import Client, Clock, VirtualServer
 from fallback_ladder.loadtests.sim.engine import Job
+from fallback_ladder.loadtests.sim.faults import State
 from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.probes import Result
-from fallback_ladder.rungs.engines.facts import Description, Load, Traits
+from fallback_ladder.rungs.engines.facts import Description, Load
+from fallback_ladder.rungs.engines.vllm import Vllm
 
 _CANARY_PROMPT_TOKENS, _CANARY_TOKENS = 4, 1
 
@@ -22,18 +24,19 @@ class Prober:
         self._canary: Job[Client] | None = None
         self._canary_started = 0.0
         self._timeouts = 0
+        self._is_probing = False
         stand_in = server.stand_in
         if stand_in.is_opaque:
             endpoint.description = Description("openai", stand_in.model)
         else:
             context = stand_in.profile.context_tokens
-            endpoint.description = Description("vllm", stand_in.model, Traits(continues=True), context)
+            endpoint.description = Description("vllm", stand_in.model, Vllm.traits, context)
         if server.accepts:
             endpoint.health.start_up()
         self._tick()
 
     def _tick(self) -> None:
-        if probes.wants_probes(self.endpoint):
+        if probes.wants_probes(self.endpoint) and not self._is_probing:
             self._probe()
         self.check()
         self._clock.after(self.endpoint.timings.probe_interval_seconds, self._tick)
@@ -46,7 +49,19 @@ class Prober:
             engine = server.engine
             load = Load(engine.running, engine.waiting, engine.kv_usage, engine.generation_tokens_total)
             endpoint.capacity.report(load, now)
-        probes.judge_probe(endpoint, Result.PASSED if server.accepts else Result.FAILED, "unreachable", now, now)
+        patience = None if server.stand_in.is_opaque else probes.engine_check_seconds(endpoint, now)
+        if patience and server.condition.state is State.HUNG:
+            self._is_probing = True
+            self._clock.after(2 * patience, self._end_engine_check, now)  # a lost probe is repeated once
+        else:
+            self._judge_probe(Result.PASSED if server.accepts else Result.REFUSED, now)
+
+    def _end_engine_check(self, started: float) -> None:
+        self._is_probing = False
+        self._judge_probe(Result.LOST if self.server.condition.state is State.HUNG else Result.PASSED, started)
+
+    def _judge_probe(self, result: Result, started: float) -> None:
+        probes.judge_probe(self.endpoint, result, "probe failed", started, self._clock.now)
         self._settled(self, False)
 
     def check(self) -> None:

@@ -1,8 +1,4 @@
-"""When a server is full. One `Capacity` stands for one URL, whichever rungs name it.
-
-A request is waiting until its first token, and weighs its prompt. The server is full when the waiting weight would
-take longer than the queue limit to clear, at the rate at which weight has lately been clearing.
-"""
+"""What one server is holding, whether it is full, and whether it shows signs of life."""
 
 import math
 from collections import deque
@@ -17,6 +13,7 @@ RATE_WINDOW_SECONDS = 10.0
 BEHIND_SECONDS = 5.0
 RAMP_SECONDS = 5.0
 KV_FULL = 0.95
+FOREIGN_REQUEST_SECONDS = 5.0  # how long another client's request is assumed to hold its slot
 UNKNOWN_LOAD = Load()
 
 
@@ -38,17 +35,28 @@ class Flight:
     """One request on one server."""
 
     started: float
-    weight: int
-    opaque: bool  # its start cannot be seen: it is whole, or the server may hold back a tool call
-    excused_until: float  # while it may keep even a server's progress counter still
-    due: float  # the latest that it may rightly stay silent
-    seen_queued: float | None = None  # the last probe that found it, an opaque flight, still queued
+    weight: int  # its prompt's tokens, or MIN_WEIGHT if that is more
+    buffered: bool  # the server may work on it without sending anything: it is not streamed, or may call a tool
+    prefill_deadline: float  # until then the server may be reading its prompt, which advances no token counter
+    first_token_deadline: float
+    seen_queued: float | None = None  # for a buffered flight, the time of the last probe that found it queued
+    seen_running: bool = False  # for a stream, the last probe found it out of the queue, though it has sent nothing
     counted: bool = False  # its weight has gone into the rate
-    answering: bool = False
+    answering: bool = False  # its first output has arrived
     paused: bool = False  # the client is not reading
 
 
 class Capacity:
+    """One server, whichever rungs name its URL.
+
+    - A request is waiting until its first token, and weighs as much as its prompt. A buffered request gives no first
+      token, so it is waiting while the server reports a queue that is long enough to hold it.
+    - The queue is full when our waiting weight would take longer than the queue limit to clear, at the rate at which
+      weight has lately been clearing. It is also full when other clients' waiting requests would take that long.
+    - A sign of life is output, a passed canary, a token counter that advances, or KV cache use that rises. The last
+      is the only sign that a long prompt gives while it is prefilled in chunks.
+    """
+
     def __init__(self, share: Share) -> None:
         self.share = share
         self.load = UNKNOWN_LOAD
@@ -57,24 +65,24 @@ class Capacity:
         self.canaries = 0
         self.waiting_weight = 0
         self.last_life = -math.inf
-        self.quiet_since = -math.inf  # the last sign of life, or the end of the last idle spell
+        self.quiet_since = -math.inf  # the last sign of life, or when an idle server got a request
         self.has_counter = False
         self._progress: float | None = None
         self._waiting_streams: dict[Flight, None] = {}
-        self._waiting_opaque: dict[Flight, None] = {}
+        self._waiting_buffered: dict[Flight, None] = {}
         self._cleared: deque[tuple[float, int]] = deque()
         self._cleared_weight = 0
         self._longest_wait: deque[tuple[float, float]] = deque()  # (when seen, wait), waits falling
         self._peak = 0  # most requests of ours since the current probe began
         self._held_at_probe: int | None = None
-        self._foreign = 0
+        self._foreign = 0  # what the server holds beyond this replica's own requests
 
     def admit(self, flight: Flight) -> None:
         if not self.flights:
             self.quiet_since = flight.started
         self.flights[flight] = None
         self._peak = max(self._peak, len(self.flights) + self.canaries)
-        if not flight.opaque or self.load.waiting is not None:
+        if not flight.buffered or self.load.waiting is not None:
             self._start_waiting(flight)
 
     def output(self, flight: Flight, now: float) -> None:
@@ -102,7 +110,10 @@ class Capacity:
         self._peak = len(self.flights) + self.canaries
 
     def report(self, load: Load, now: float) -> None:
-        self.load = load
+        """Take in what a probe read from the server's gauges."""
+        earlier, self.load = self.load, load
+        if earlier.kv_usage is not None and (load.kv_usage or 0) > earlier.kv_usage:
+            self.alive(now)
         if load.progress is not None:
             if self._progress is not None and load.progress > self._progress:
                 self.alive(now)
@@ -111,11 +122,16 @@ class Capacity:
         reported = (load.running or 0) + (load.waiting or 0)
         self._held_at_probe = None if load.running is None else held
         self._foreign = max(0, reported - self._peak)
-        ours_queued = min(held, math.ceil((load.waiting or 0) * held / max(reported, held, 1)))
-        queued = [f for f in islice(reversed(self.flights), ours_queued) if f.opaque and not f.answering]
-        for flight in self._waiting_opaque.keys() - queued:
+        waiting = max(0, (load.waiting or 0) - self.canaries)
+        # Servers start requests in the order of arrival, so only our newest can be in the queue.
+        newest = set(islice(reversed(self.flights), min(waiting, held)))
+        for flight in self._waiting_streams:
+            flight.seen_running = load.waiting is not None and flight not in newest
+        ours_queued = min(held, math.ceil(waiting * held / max(reported, held, 1)))
+        queued = [f for f in islice(reversed(self.flights), ours_queued) if f.buffered and not f.answering]
+        for flight in self._waiting_buffered.keys() - queued:
             self._stop_waiting(flight, now, cleared=True)
-        self._waiting_opaque.clear()
+        self._waiting_buffered.clear()
         self.waiting_weight = sum(flight.weight for flight in self._waiting_streams)
         for flight in reversed(queued):
             flight.seen_queued = now
@@ -137,7 +153,9 @@ class Capacity:
         return len(self.flights) >= held + self.share.of(room, held)
 
     def is_queue_full(self, queue_seconds: float, cold_since: float | None, now: float) -> bool:
-        if self._waiting_opaque and not self.load.waiting:
+        if self._foreign and self._foreign_queue_seconds() > queue_seconds:
+            return True
+        if self._waiting_buffered and not self.load.waiting:
             self._assume_started(now - queue_seconds / 2, now)
         if not self.waiting_weight:
             return False
@@ -149,21 +167,29 @@ class Capacity:
 
     def is_queued(self, flight: Flight) -> bool:
         """Whether the flight may well be waiting in the server's queue."""
-        if flight.opaque:
-            return flight.seen_queued is not None and flight in self._waiting_opaque
-        return flight in self._waiting_streams and self.load.waiting != 0
+        if flight.buffered:
+            return flight.seen_queued is not None and flight in self._waiting_buffered
+        return flight in self._waiting_streams and not flight.seen_running and self.load.waiting != 0
+
+    def _foreign_queue_seconds(self) -> float:
+        """How long the requests that other clients have queued will take to start."""
+        running, waiting = self.load.running, self.load.waiting
+        if not (running and waiting):
+            return 0.0
+        theirs = waiting * max(0, self._foreign - self.elsewhere) / (running + waiting)
+        return theirs / running * FOREIGN_REQUEST_SECONDS
 
     def _start_waiting(self, flight: Flight) -> None:
-        (self._waiting_opaque if flight.opaque else self._waiting_streams)[flight] = None
+        (self._waiting_buffered if flight.buffered else self._waiting_streams)[flight] = None
         self.waiting_weight += flight.weight
 
     def _stop_waiting(self, flight: Flight, now: float, cleared: bool) -> None:
-        waiting = self._waiting_opaque if flight.opaque else self._waiting_streams
+        waiting = self._waiting_buffered if flight.buffered else self._waiting_streams
         if flight not in waiting:
             return
         del waiting[flight]
         self.waiting_weight -= flight.weight
-        if not flight.opaque:
+        if not flight.buffered:
             self._note_wait(now - flight.started, now)
         if cleared and not flight.counted:
             flight.counted = True
@@ -172,8 +198,8 @@ class Capacity:
             self._rate(now)
 
     def _assume_started(self, placed_before: float, now: float) -> None:
-        """With slow probes and no queue at the last one, opaque flights must not pile up as waiting."""
-        while self._waiting_opaque and (oldest := next(iter(self._waiting_opaque))).started < placed_before:
+        """With slow probes and no queue at the last one, buffered flights must not pile up as waiting."""
+        while self._waiting_buffered and (oldest := next(iter(self._waiting_buffered))).started < placed_before:
             self._stop_waiting(oldest, now, cleared=True)
 
     def _rate(self, now: float) -> float:

@@ -39,7 +39,7 @@ class Endpoint:
         self.in_flight = 0
         self.full_until = -math.inf
         self.suspect = False  # a request failed here, and a canary has yet to say why
-        self.stuck_since: float | None = None  # a canary waited in vain behind requests that still have time
+        self.blocked_since: float | None = None  # when a canary timed out, perhaps queued behind long requests
         self.configure(config, timings)
 
     def configure(self, config: ServerRung | LocalRung, timings: Timings) -> None:
@@ -50,6 +50,11 @@ class Endpoint:
     @property
     def state(self) -> State:
         return self.health.state if self.config.enabled and not self.leaving else State.DRAINING
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it is someone else's API, which has no health route and charges for each call."""
+        return self.is_balanced and self.description is not None and self.description.engine == "openai"
 
     @property
     def traits(self) -> Traits:
@@ -97,10 +102,10 @@ class Endpoint:
         capacity = self.capacity
         if now < self.full_until or (capacity.load.kv_usage or 0) > KV_FULL:
             return False
-        if self.stuck_since is not None and capacity.last_life < self.stuck_since:
+        if self.blocked_since is not None and capacity.last_life < self.blocked_since:
             return False
         limit = self.limit
-        if limit is None and capacity.load.waiting is None and _is_opaque(need):
+        if limit is None and capacity.load.waiting is None and _is_buffered(need):
             limit = self.traits.blind_cap
         if limit is not None and capacity.is_at_limit(limit):
             return False
@@ -121,9 +126,9 @@ class Endpoint:
         flight = Flight(
             started=now,
             weight=max(need.prompt_tokens, MIN_WEIGHT),
-            opaque=_is_opaque(need),
-            excused_until=now + need.prompt_tokens / self.traits.slowest_prefill,
-            due=now + self.deadlines(need).first_token,
+            buffered=_is_buffered(need),
+            prefill_deadline=now + need.prompt_tokens / self.traits.slowest_prefill,
+            first_token_deadline=now + self.deadlines(need).first_token,
         )
         self.in_flight += 1
         self.capacity.admit(flight)
@@ -149,5 +154,5 @@ class Endpoint:
         return prefill <= deadlines.first_token and prefill + decode <= deadlines.total
 
 
-def _is_opaque(need: Need) -> bool:
+def _is_buffered(need: Need) -> bool:
     return not need.stream or "tools" in need.features

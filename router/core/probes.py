@@ -1,45 +1,68 @@
-"""What probes, canaries and failed requests mean for an endpoint. Busy is not dead."""
+"""What probes, canaries and failed requests mean for an endpoint.
+
+A probe asks a server whether it is healthy. A canary is a real, very short generation. The rules:
+
+- A probe or canary that is refused, or is answered with an error, takes the endpoint down.
+- An overload error does not: the server is busy, not dead.
+- Nor does a timeout, if the server has meanwhile shown a sign of life (see `Capacity`).
+- A server is hung when a canary times out and no request ahead of it explains the wait. It is also hung when it has
+  closed its port and gone silent. Only a hung server loses the requests that it holds.
+"""
 
 from enum import Enum, auto
 
 from fallback_ladder.router.core.endpoint import SLOW_FACTOR, Endpoint
 from fallback_ladder.router.core.health import State
 
+ENGINE_CHECK_SHARE = 0.4  # of the probe timeout, so that a check and its repeat both fit in it
+
 
 class Result(Enum):
     PASSED = auto()
-    FAILED = auto()  # refused, or answered as unhealthy
+    FAILED = auto()  # answered with an error
+    REFUSED = auto()  # nothing took the connection
     LOST = auto()  # timed out, or the connection broke
     BUSY = auto()  # answered as overloaded
 
 
 def wants_probes(endpoint: Endpoint) -> bool:
     """A hosted API is left alone while it works."""
-    hosted = endpoint.is_balanced and endpoint.description is not None and endpoint.description.engine == "openai"
-    return not (hosted and endpoint.health.state is State.UP)
+    return not (endpoint.is_hosted and endpoint.health.state is State.UP)
+
+
+def engine_check_seconds(endpoint: Endpoint, now: float) -> float | None:
+    """How long the next probe gives the engine itself to answer, or None if it should ask only the HTTP server.
+
+    An engine answers between its steps, and a step of a long prefill can take many seconds. So a working engine is not
+    asked: its output shows that it is alive, and a canary follows if that stops.
+    """
+    capacity, timeout = endpoint.capacity, endpoint.timings.probe_timeout_seconds
+    if capacity.flights or capacity.elsewhere or (capacity.load.running and now - capacity.last_life < timeout):
+        return None
+    return timeout * ENGINE_CHECK_SHARE
 
 
 def needs_repeat(endpoint: Endpoint, result: Result) -> bool:
     """Whether a probe's result counts only if an immediate repeat agrees."""
-    return result is Result.LOST or (result is Result.FAILED and endpoint.is_balanced)
+    return result is Result.LOST or (result in (Result.FAILED, Result.REFUSED) and endpoint.is_balanced)
 
 
 def fall(endpoint: Endpoint, problem: str, now: float) -> None:
     if endpoint.health.state is not State.DOWN:  # another rung may be using this URL well, with a key of its own
         endpoint.capacity.forget_server()
     endpoint.health.fail(now)
-    endpoint.problem, endpoint.suspect, endpoint.stuck_since = problem, False, None
+    endpoint.problem, endpoint.suspect, endpoint.blocked_since = problem, False, None
 
 
 def judge_probe(endpoint: Endpoint, result: Result, problem: str, started: float, now: float) -> None:
     if result in (Result.PASSED, Result.BUSY):
         endpoint.health.probe_passed(now)
-    elif result is Result.FAILED or endpoint.capacity.last_life < started:
+    elif result is not Result.LOST or endpoint.capacity.last_life < started:
         fall(endpoint, problem, now)
 
 
 def wants_canary(endpoint: Endpoint, now: float) -> bool:
-    if endpoint.suspect or endpoint.stuck_since is not None:
+    if endpoint.suspect or endpoint.blocked_since is not None:
         return True
     if endpoint.health.state is State.DOWN and endpoint.health.reachable:
         return True
@@ -62,7 +85,7 @@ def canary_patience(endpoint: Endpoint, timeouts_in_a_row: int) -> float:
 def judge_canary(endpoint: Endpoint, result: Result, problem: str, started: float, now: float) -> bool:
     """Returns whether the server is hung, so that the attempts on it should move on."""
     capacity = endpoint.capacity
-    endpoint.stuck_since = None
+    endpoint.blocked_since = None
     if result is Result.PASSED or (result is Result.LOST and capacity.last_life >= started):
         capacity.alive(now)
         endpoint.health.canary_passed(now)
@@ -73,20 +96,35 @@ def judge_canary(endpoint: Endpoint, result: Result, problem: str, started: floa
         if endpoint.health.state is State.DOWN:
             endpoint.health.reachable = False  # try again after the next probe
     elif result is Result.LOST and _may_have_queued(endpoint, started, now):
-        endpoint.stuck_since = now
+        endpoint.blocked_since = now
+    elif result is Result.REFUSED:
+        fall(endpoint, problem, now)
+        return _has_dropped_its_requests(endpoint, now)
     else:
         fall(endpoint, problem, now)
-        hung = result is Result.LOST and not endpoint.is_balanced
         capacity.quiet_since = now
-        return hung
+        return result is Result.LOST and not endpoint.is_balanced
     return False
 
 
+def _has_dropped_its_requests(endpoint: Endpoint, now: float) -> bool:
+    """Whether a server that has closed its port will never finish the requests that it still holds."""
+    flights = endpoint.capacity.flights
+    if endpoint.is_balanced or not flights or not is_silent(endpoint, now):
+        return False
+    if endpoint.traits.listens_while_draining:
+        return True
+    # Other servers close the port first and then finish, so only a stream that has stopped is evidence.
+    if any(not flight.answering and now < flight.prefill_deadline for flight in flights):
+        return False
+    return any(flight.answering and not (flight.buffered or flight.paused) for flight in flights)
+
+
 def _may_have_queued(endpoint: Endpoint, started: float, now: float) -> bool:
-    """Whether requests that still have time can explain a canary's silence."""
+    """Whether a canary may have timed out only because it queued behind requests that are within their deadlines."""
     capacity = endpoint.capacity
     ahead = [flight for flight in capacity.flights if flight.started <= started]
-    if any(not flight.answering and now < min(flight.excused_until, flight.due) for flight in ahead):
+    if any(not one.answering and now < min(one.prefill_deadline, one.first_token_deadline) for one in ahead):
         return True
     slots = endpoint.description.slots if endpoint.description else None
     if endpoint.is_balanced or (slots and len(capacity.flights) + capacity.elsewhere < slots):
@@ -94,5 +132,5 @@ def _may_have_queued(endpoint: Endpoint, started: float, now: float) -> bool:
     if any(flight.paused for flight in ahead):
         return True
     if capacity.has_counter:
-        return False
-    return any(flight.opaque if flight.answering else now < flight.due for flight in ahead)
+        return False  # the counter would have advanced if those requests were being served
+    return any(flight.buffered if flight.answering else now < flight.first_token_deadline for flight in ahead)

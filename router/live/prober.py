@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -15,10 +16,9 @@ from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.probes import Result
 from fallback_ladder.router.http.errors import Scrubber
-from fallback_ladder.router.request import outgoing
 from fallback_ladder.rungs.engines.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description
-from fallback_ladder.rungs.engines.identify import describe
+from fallback_ladder.rungs.engines.identify import ENGINES, describe
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 from fallback_ladder.rungs.transport.pools import Pools
 from fallback_ladder.rungs.transport.upstream import Caller, Upstream
@@ -26,7 +26,7 @@ from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 _DESCRIBE_SECONDS = 30.0  # a server can change its model or context without ever being down
 _CANARY_GAP_SECONDS = 1.0
 _LONGEST_QUOTE = 200
-_CANARY_RESULTS = {Kind.TIMEOUT: Result.LOST, Kind.OVERLOADED: Result.BUSY}
+_CANARY_RESULTS = {Kind.TIMEOUT: Result.LOST, Kind.OVERLOADED: Result.BUSY, Kind.REFUSED: Result.REFUSED}
 _PROBE_RESULTS = _CANARY_RESULTS | {Kind.BROKEN: Result.LOST}
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,7 @@ class Prober:
         self._context = context
         self._description: Description | None = None  # since its last fall
         self._described_at = -math.inf
+        self._has_engine_check = True  # until the server shows otherwise
         self._noted: tuple[State, str | None] | None = None
         self._canary: asyncio.Task[None] | None = None
         self._canary_due = -math.inf
@@ -101,9 +102,10 @@ class Prober:
         if not probes.wants_probes(endpoint):
             return
         patience = endpoint.timings.probe_timeout_seconds
-        failure = await self._call(self._check, self.pools.probes, patience)
+        check = partial(self._check, probes.engine_check_seconds(endpoint, started))
+        failure = await self._call(check, self.pools.probes, patience)
         if probes.needs_repeat(endpoint, _result(failure, _PROBE_RESULTS)):
-            failure = await self._call(self._check, self.pools.fresh, patience)
+            failure = await self._call(check, self.pools.fresh, patience)
         result = _result(failure, _PROBE_RESULTS)
         if self._is_first_round and result in (Result.PASSED, Result.BUSY) and endpoint.model:
             endpoint.health.start_up()
@@ -115,9 +117,13 @@ class Prober:
         self.probed.set()
         self.tick(self.clock.now())
 
-    async def _check(self, caller: Caller) -> None:
-        await self._describe(caller)
-        await outgoing.engine_of(self.endpoint).check(caller)
+    async def _check(self, engine_seconds: float | None, caller: Caller) -> None:
+        engine = ENGINES[(await self._describe(caller)).engine]
+        if engine_seconds and self._has_engine_check:
+            self._has_engine_check = await engine.check_engine(caller, engine_seconds)
+            if self._has_engine_check:
+                return
+        await engine.check(caller)
 
     async def _describe(self, caller: Caller) -> Description:
         description = self._description
@@ -134,9 +140,11 @@ class Prober:
 
         async def read(caller: Caller) -> None:
             endpoint.capacity.probe_started()
-            endpoint.capacity.report(await outgoing.engine_of(endpoint).load(caller), self.clock.now())
+            engine = ENGINES[endpoint.description.engine if endpoint.description else "openai"]
+            endpoint.capacity.report(await engine.load(caller), self.clock.now())
 
-        readers = (prober for prober in self.neighbours if prober.endpoint.health.reachable)
+        # A server that is down may still be finishing its requests, and its counters are the evidence of that.
+        readers = (one for one in self.neighbours if one.endpoint.health.reachable or one.endpoint.in_flight)
         if self is next((prober for prober in readers if not prober.endpoint.is_balanced), None):
             await self._call(read, self.pools.probes, endpoint.timings.probe_timeout_seconds)
 
@@ -194,7 +202,7 @@ class Prober:
     def _note(self) -> None:
         health = self.endpoint.health
         if health.state is State.DOWN and not health.reachable:
-            self._description = None
+            self._description, self._has_engine_check = None, True
         if self._noted != (noted := (health.state, self.endpoint.problem)):
             self._noted = noted
             self._context.on_change()

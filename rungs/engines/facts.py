@@ -10,6 +10,7 @@ class Traits:
     continues: bool = False  # carries on from a partial answer rather than starting again
     truncates: bool = False  # cuts an overlong prompt silently instead of refusing it
     one_choice: bool = False  # ignores `n`
+    listens_while_draining: bool = False  # so once its port is closed, its open answers will never finish
     blind_cap: int = 128  # whole requests in flight when the server reports no queue
     slowest_prefill: float = 2000  # prompt tokens a second that a healthy server can be held to
 

@@ -29,6 +29,10 @@ class Engine:
             if not is_absent(failure):
                 raise
 
+    async def check_engine(self, caller: Caller, seconds: float) -> bool:
+        """Like `check`, but the engine behind the HTTP server must answer. False if this server has no such check."""
+        return False
+
     async def load(self, caller: Caller) -> Load:
         return Load()
 

@@ -1,6 +1,7 @@
 from fallback_ladder.rungs.engines.facts import Load, Traits
 from fallback_ladder.rungs.engines.gauges import Gauges, highest, total, whole
 from fallback_ladder.rungs.engines.plain import SelfHosted
+from fallback_ladder.rungs.transport.failure import Failure, Kind
 from fallback_ladder.rungs.transport.upstream import Caller
 
 _RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
@@ -11,9 +12,20 @@ _GAUGES = Gauges(_RUNNING, _WAITING, _KV, _OLD_KV, _GENERATED, _PREFILLED)
 
 class Vllm(SelfHosted):
     name = "vllm"
-    traits = Traits(continues=True)
+    traits = Traits(continues=True, listens_while_draining=True)
     checks_model_name = True
     usage_options = ("include_usage", "continuous_usage_stats")
+
+    async def check_engine(self, caller: Caller, seconds: float) -> bool:
+        try:
+            await caller.get(caller.server.root("/health_generate").update_query(timeout_s=f"{seconds:g}"))
+        except Failure as failure:
+            if failure.error and failure.error.status < 500:
+                return False  # an older vLLM, or a gateway that does not pass this route
+            if failure.error and "timed out" in failure.error.message:
+                raise Failure(Kind.TIMEOUT, "the engine does not answer", failure.error) from None
+            raise
+        return True
 
     async def load(self, caller: Caller) -> Load:
         found = _GAUGES.read((await caller.find("/metrics")).body)

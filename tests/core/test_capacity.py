@@ -194,3 +194,22 @@ def test_demand_is_arrivals_times_service_time_even_on_a_rung_that_is_down():
         h100.reached(tick / 10)
     assert rig.ladder.demand(h100, 300) == pytest.approx(40, rel=0.01)
     assert rig.ladder.demand(h100, 600) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "elsewhere", "has_room"),
+    [(2, 8, 0, False), (2, 0, 0, True), (200, 8, 0, True), (200, 150, 0, False), (2, 8, 10, True)],
+)
+def test_a_long_queue_of_other_clients_requests_is_full(gpu, running, waiting, elsewhere, has_room):
+    gpu.capacity.elsewhere = elsewhere
+    report(gpu, running=running, waiting=waiting)
+    assert gpu.has_room(STREAM, 0) is has_room
+
+
+@pytest.mark.parametrize("need", [STREAM, WHOLE])
+def test_a_request_is_not_taken_for_queued_because_of_those_behind_it(gpu, need):
+    report(gpu, running=0, waiting=0)
+    flights = [gpu.begin(need, 0), gpu.begin(need, 1)]
+    gpu.capacity.canary_started()
+    report(gpu, 2, running=1, waiting=2)
+    assert [gpu.capacity.is_queued(flight) for flight in flights] == [False, True]

@@ -8,7 +8,7 @@ from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.need import Need
 from fallback_ladder.router.core.probes import Result
-from fallback_ladder.rungs.engines.facts import Load
+from fallback_ladder.rungs.engines.facts import Load, Traits
 
 from .rig import STREAM, WHOLE, Rig, canary, fail, file, probe, revive
 
@@ -88,7 +88,9 @@ def test_a_reload_keeps_what_is_known_and_starts_what_is_new_down():
 
 
 @pytest.mark.parametrize(
-    ("balanced", "repeated"), [(False, {Result.LOST}), (True, {Result.LOST, Result.FAILED})], ids=["one", "balanced"]
+    ("balanced", "repeated"),
+    [(False, {Result.LOST}), (True, {Result.LOST, Result.FAILED, Result.REFUSED})],
+    ids=["one", "balanced"],
 )
 def test_which_probes_are_repeated_before_they_count(balanced, repeated):
     gpu = Rig(gpu={"balanced": balanced}).gpu
@@ -161,3 +163,48 @@ def test_a_server_that_may_be_loading_its_model_gets_ever_longer_for_a_canary(gp
     assert probes.canary_patience(gpu, 3) == 5
     fail(gpu)
     assert [probes.canary_patience(gpu, timeouts) for timeouts in (0, 1, 2, 3, 5000)] == [5, 10, 20, 30, 30]
+
+
+@pytest.mark.parametrize(
+    ("listens_while_draining", "need", "last_token", "is_hung"),
+    [
+        (True, WHOLE, None, True),
+        (True, STREAM, 1, True),
+        (True, STREAM, 9, False),
+        (False, WHOLE, None, False),
+        (False, STREAM, 1, True),
+        (False, STREAM, 9, False),
+    ],
+)
+def test_a_closed_port_ends_only_requests_that_will_not_finish(gpu, listens_while_draining, need, last_token, is_hung):
+    gpu.description = replace(gpu.description, traits=Traits(listens_while_draining=listens_while_draining))
+    flight = gpu.begin(need, 0)
+    if last_token:
+        gpu.capacity.output(flight, last_token)
+    assert (canary(gpu, 10, Result.REFUSED), gpu.state) == (is_hung, "down")
+
+
+def test_a_refused_canary_does_not_restart_the_count_of_silence(gpu):
+    gpu.capacity.output(gpu.begin(STREAM, 0), 0)
+    assert not canary(gpu, 4, Result.REFUSED)
+    assert probes.wants_canary(gpu, 5)
+    assert canary(gpu, 5, Result.REFUSED)
+
+
+@pytest.mark.parametrize(("growth", "state"), [(0.01, "up"), (0, "down")])
+def test_rising_kv_use_shows_that_a_long_prompt_is_being_prefilled(gpu, growth, state):
+    gpu.begin(Need(24_000), 0)
+    for second in range(24):
+        gpu.capacity.report(Load(running=1, waiting=0, kv_usage=second * growth, progress=10), second)
+    canary(gpu, 23, Result.LOST, started=18)
+    assert gpu.state == state
+
+
+def test_the_engine_itself_is_checked_only_while_nothing_shows_that_it_works(gpu):
+    assert probes.engine_check_seconds(gpu, 0) == 2
+    flight = gpu.begin(STREAM, 0)
+    assert probes.engine_check_seconds(gpu, 1) is None
+    gpu.end(flight, 1)
+    for second in (1, 2):
+        gpu.capacity.report(Load(running=1, progress=second), second)
+    assert [probes.engine_check_seconds(gpu, now) for now in (6.9, 7)] == [None, 2]

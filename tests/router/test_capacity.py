@@ -116,12 +116,16 @@ async def test_a_burst_at_an_idle_rung_does_not_spill(serve, a, b):
 
 
 async def test_a_request_that_queues_for_too_long_is_moved(serve, a, b):
-    a.script, a.metrics = Call.hang, "vllm:num_requests_running 1\nvllm:num_requests_waiting 1\n"
+    async def probe(request):
+        a.metrics = f"vllm:num_requests_running 1\nvllm:num_requests_waiting {a.open}\n"
+
+    a.script, a.probe = Call.hang, probe
     router = await serve({"a": a, "b": b}, {"max_queue_seconds": 0.1})
     for stream in (True, False):
         seen = await router.ask(stream=stream)
         assert (seen.text, seen.reason) == (TEXT, "a=full")
         await until(lambda: not a.open)
+        await router.until_status(lambda status: status["ladders"]["chat"]["rungs"][0]["endpoints"][0]["waiting"] == 0)
     assert (len(a.calls), (await router.states())["a"]) == (2, "up")
 
 
