@@ -1,4 +1,4 @@
-"""Read a Llama checkpoint, refusing any that would compute something else in llama.cpp."""
+"""Read a checkpoint, refusing any Llama that would compute something else in llama.cpp."""
 
 import json
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ def read_architecture(folder: Path) -> Architecture:
     config = read_json(folder / "config.json")
     kind = (config.get("architectures") or [config.get("model_type")])[0]
     if kind not in ("LlamaForCausalLM", "llama"):
-        raise unsupported(f"its architecture is {kind}, and only LlamaForCausalLM is supported")
+        raise unsupported(f"its architecture is {kind}, and only LlamaForCausalLM and BERT are supported")
     for feature in ("quantization_config", "attention_bias", "mlp_bias", "rope_interleaved", "auto_map"):
         if config.get(feature):
             raise unsupported(f"its config.json sets {feature}")
@@ -108,6 +108,8 @@ class Weights:
                 with safe_open(path, "numpy") as file:
                     tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
                     for name, tensor in tensors.items():
+                        if name.endswith("position_ids"):  # older BERTs store the integers from 0 up
+                            continue
                         if tensor.get_dtype() not in ("BF16", "F16", "F32"):
                             raise unsupported(f"{name} is stored as {tensor.get_dtype()}")
                         if tensor.get_dtype() == "BF16":

@@ -10,9 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, PoolingType
 
-from .spec import ModelError
+from .spec import ModelError, Task
+
+# What the converter adds to an embedding or reranking model.
+RECIPE_KEY = "fallback_ladder.recipe"  # see recipe.py
+CONTEXT_KEY = "fallback_ladder.context_length"  # often less than the table of positions allows
+TASK_KEY = "fallback_ladder.task"
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -22,6 +27,8 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 class Header:
     context_tokens: int | None
     """The context the model was trained for, if the file says."""
+    task: Task
+    recipe: str | None
 
 
 def read_header(path: Path) -> Header:
@@ -37,7 +44,10 @@ def read_header(path: Path) -> Header:
                 raise ModelError(f"{path} is truncated or damaged: its header is unreadable. Replace it.") from None
             if len(data) < needed:
                 raise ModelError(f"{path} is truncated: it has {len(data):,} of {needed:,} bytes. Replace it.")
-    return Header(fields.get(f"{fields.get('general.architecture')}.context_length"))
+    architecture = fields.get("general.architecture")
+    pools = fields.get(f"{architecture}.pooling_type") in (PoolingType.MEAN, PoolingType.CLS, PoolingType.LAST)
+    task = fields.get(TASK_KEY, "embed" if pools else "generate")
+    return Header(fields.get(CONTEXT_KEY) or fields.get(f"{architecture}.context_length"), task, fields.get(RECIPE_KEY))
 
 
 class _Cursor:

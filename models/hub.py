@@ -5,8 +5,10 @@ from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download, model_info, try_to_load_from_cache
 
+from .bert import is_bert, read_bert
 from .checkpoint import WEIGHTS, WEIGHTS_INDEX, read_architecture, unsupported, weight_files
 from .progress import announce
+from .sentence import is_sentence_file
 from .source import HubModel
 from .spec import ModelError, Quantization
 from .vocabulary import read_vocabulary
@@ -36,13 +38,18 @@ def _download_checkpoint(model: HubModel, files: list[str]) -> Path:
     folder = _fetch(model, "config.json").parent
     revision = folder.name  # all files come from one commit, even if the repository changes meanwhile
     # Refuse what cannot be converted before fetching gigabytes of it.
-    architecture = read_architecture(folder)
+    architecture = None if is_bert(folder) else read_architecture(folder)
     if "tokenizer.json" not in files:
         raise unsupported("it has no tokenizer.json")
     for name in (*_TOKENIZER_FILES, WEIGHTS_INDEX):
         if name in files:
             _fetch(model, name, revision)
-    read_vocabulary(folder, architecture.vocabulary)
+    if architecture:
+        read_vocabulary(folder, architecture.vocabulary)
+    else:
+        for name in filter(is_sentence_file, files):
+            _fetch(model, name, revision)
+        read_bert(folder)
     for name in [WEIGHTS] if WEIGHTS in files else weight_files(folder):
         _fetch(model, name, revision)
     return folder

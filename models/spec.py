@@ -8,6 +8,7 @@ DEFAULT_CONTEXT_TOKENS = 4096
 MAX_SLOTS = 256  # llama.cpp's limit on parallel sequences
 
 Quantization = Literal["q8_0", "q4_0"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 class ModelError(Exception):

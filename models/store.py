@@ -28,6 +28,7 @@ def path_for(source: HubModel | LocalCheckpoint, quantization: Quantization) -> 
     else:
         # A checkpoint that was edited in place converts again.
         files = sorted(file for file in source.path.iterdir() if file.suffix in (".json", ".jinja", ".safetensors"))
+        files += sorted(source.path.glob("*_Pooling/config.json"))
         identity = repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
     label = re.sub(r"[^\w.-]", "_", source.name.rpartition("/")[2].removesuffix(".gguf"), flags=re.ASCII)[:100]
     return folder() / f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.{quantization}.gguf"

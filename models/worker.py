@@ -46,9 +46,15 @@ def _prepare(spec: ModelSpec, job: dict[str, Any]) -> None:
 
 
 def _serve(spec: ModelSpec, job: dict[str, Any]) -> None:
-    from .server import start_server
+    from .header import read_header
 
-    _server = start_server(spec, Path(job["path"]), job["host"], job["port"], job["api_key"])
+    path = Path(job["path"])
+    if read_header(path).task == "generate":
+        from .server import start_server
+    else:
+        from .encoder_server import start_server
+
+    _server = start_server(spec, path, job["host"], job["port"], job["api_key"])
     # llama.cpp's own handlers would end the server and leave this process looking alive.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
