@@ -6,12 +6,14 @@ from typing import IO, Any
 from fallback_ladder.loadtests.traces.table import Row, Table
 from fallback_ladder.rungs import codec
 
+_COMMENTS = ("#", "//", "```")
 _FIX = "write one JSON object on each line, as `jq -c` does"
 
 
 def is_json(text: IO[str]) -> bool:
     text.seek(0)
-    return text.read(1024).lstrip().removeprefix("[").lstrip().startswith("{")
+    start = "".join(line for line in text.read(10_000).splitlines() if not line.lstrip().startswith(_COMMENTS))
+    return start.lstrip().removeprefix("[").lstrip().startswith("{")
 
 
 class JsonLines(Table):
@@ -29,7 +31,7 @@ class JsonLines(Table):
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
         self._text.seek(0)
         for line, written in enumerate(self._text, 1):
-            if not (written := written.strip().strip("\ufeff\x1a")):
+            if not (written := written.strip().strip("\ufeff\x1a")) or written.startswith(_COMMENTS):
                 continue
             try:
                 fields = codec.loads(written.encode())

@@ -23,7 +23,7 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PARQUET = b"PAR1"
 _MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 # A spreadsheet's errors, such as #N/A and #REF!, are not comments.
-_SUMMARY = re.compile(r"(?i)#(?!N/A$|[A-Z/0]+[!?]$|#{4,}$)|(grand |sub)?totals?\b|sum\b|average\b|mean\b")
+_SUMMARY = re.compile(r"(?i)#(?!N/A$|[A-Z/0]+[!?]$|#{4,}$)|```|(grand |sub)?totals?\b|sum\b|average\b|mean\b")
 _WORDS = re.compile(r"$|[^\d]*[^\W\d]")
 _UNIT = re.compile(r"(?i)|-+|[(\[]\D*[)\]]|m?s|min|h|seconds|utc|tokens|count")
 

@@ -30,6 +30,7 @@ PUBLISHED = {
     "Mooncake": MOONCAKE,
     "Mooncake, gzipped": gzip.compress(MOONCAKE.encode()),
     "Mooncake, from PowerShell": MOONCAKE.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "Mooncake, pasted with a comment": f"```json\n# the first two\n{MOONCAKE}```\n",
     "Mooncake as CSV": 'timestamp,input_length,output_length,hash_ids\n0,374,44,[0]\n75000,1396,109,"[0, 1]"\n',
     "Bailian": MOONCAKE.replace("{", '{"chat_id": 1, "parent_chat_id": -1, ')
     .replace(": 0,", ": 61.114,")
@@ -59,6 +60,7 @@ def outages(*files, seconds=10_000, **options):
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
         PLAIN.replace(",", "\t").encode("utf-16"),
         gzip.compress(PLAIN.encode()),
+        f"```csv\n{PLAIN}```\n",
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.6805900,374,44\n"
         "2023-11-16 18:17:01.6805900,1396,109",
         "sep=;\nMärz;;\n\nAnswer Tokens;Time;Prompt Tokens;Team\n44;14.03.2026 09:30:00;374;a\n;;;\n"
@@ -70,7 +72,7 @@ def outages(*files, seconds=10_000, **options):
         HEADER + "2026-03-14T09:30:00Z,374,44\n2026-03-14T10:31:15+01:00,1396,109\n",
         "minutes;prompt_tokens;answer_tokens\n0;374;44\n1,25;1396;109\n",
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_requests_read_the_same_however_they_were_saved(tmp_path, content):
     read = [request[:3] for request in RequestTrace(saved(tmp_path, content)).repeated(200)]
