@@ -25,7 +25,7 @@ class DrillError(Exception):
 
 class Process:
     def __init__(self, child: asyncio.subprocess.Process, url: str | None) -> None:
-        self.url = url
+        self.url, self.pid = url, child.pid
         self.errors: deque[str] = deque(maxlen=3)
         """The last lines in which the router reported a fault of its own."""
         self._child = child

@@ -1,0 +1,40 @@
+"""The kinds of request in a run. To add one, add a line to `KINDS`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fallback_ladder.loadtests.chaos.answers import Shape, tool_name
+from fallback_ladder.loadtests.chaos.apis import CHAT, TEXT, Api, Json
+
+
+@dataclass(frozen=True)
+class Kind:
+    api: Api
+    shape: Shape = field(default_factory=Shape)
+    fields: Json = field(default_factory=dict)
+    """Added to the body."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    continues: bool = True
+    """Whether the contract promises to finish its stream elsewhere once the client has seen some of it."""
+    limit: int | None = None
+    """The token limit that `fields` sets."""
+    choices: int = 1
+    ladder: str = "chat"
+
+
+_SCHEMA = {"type": "object", "properties": {"value": {"type": "string"}}}
+_TOOLS = {"tools": [{"type": "function", "function": {"name": tool_name(n), "parameters": _SCHEMA}} for n in (0, 1)]}
+_JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "value", "schema": _SCHEMA}}}
+_TURN = Shape(reasoning=True, calls=2)
+
+KINDS = {
+    "chat": Kind(CHAT),
+    "lines": Kind(CHAT, Shape(lines=True)),
+    "limited": Kind(CHAT, fields={"max_tokens": 6}, limit=6),
+    "completion": Kind(TEXT, fields={"max_tokens": 100}),
+    "choices": Kind(CHAT, fields={"n": 2}, choices=2, continues=False),
+    "json": Kind(CHAT, Shape(json=True), _JSON, continues=False),
+    "reasoning": Kind(CHAT, Shape(reasoning=True), continues=False),
+    "calls": Kind(CHAT, Shape(text=False, calls=2), _TOOLS, continues=False),
+    "agent": Kind(CHAT, _TURN, _TOOLS, continues=False),
+}

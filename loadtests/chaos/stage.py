@@ -1,0 +1,113 @@
+"""The router under test, its ladder file and its servers."""
+
+import asyncio
+import json
+import secrets
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from fallback_ladder.loadtests.chaos.apis import Json
+from fallback_ladder.loadtests.chaos.calls import TENANTS
+from fallback_ladder.loadtests.chaos.judge import CACHE
+from fallback_ladder.loadtests.chaos.servers import Server, World
+from fallback_ladder.loadtests.drill.host import Launch
+from fallback_ladder.loadtests.drill.process import Process, running
+
+SILENCE_SECONDS = 2
+"""The router's shortest deadline in the run."""
+_START_SECONDS, _SETTLE_SECONDS, _POLL_SECONDS = 300, 60, 0.1
+# The ladder, rung, name and model of each server.
+_SERVERS = (
+    ("chat", "top", "top-1", "large"),
+    ("chat", "top", "top-2", "large"),
+    ("chat", "middle", "middle", "large"),
+    ("chat", "bottom", "bottom", "small"),
+)
+_POLICY = {
+    "probe_interval_seconds": 0.2,
+    "promotion_hysteresis": 1,
+    "first_token_timeout_seconds": SILENCE_SECONDS,
+    "stall_timeout_seconds": SILENCE_SECONDS,
+    "request_timeout_seconds": 2 * SILENCE_SECONDS,
+}
+
+
+class Stage:
+    process: Process
+    session: aiohttp.ClientSession
+
+    def __init__(self, folder: Path, world: World) -> None:
+        self.servers = [Server(world, *each) for each in _SERVERS]
+        self.keys = {name: secrets.token_hex(16) for name in (*TENANTS, "admin")}
+        self.file = folder / "ladder.yaml"
+
+    def write(self, without: Collection[Server] = (), top: Json | None = None, policy: Json | None = None) -> None:
+        """`top` is more settings for each ladder's first rung."""
+        ladders: Json = {}
+        for ladder in dict.fromkeys(server.ladder for server in self.servers):
+            urls: dict[str, list[str]] = {}
+            for server in self.servers:
+                if server.ladder == ladder and server not in without:
+                    urls.setdefault(server.rung, []).append(server.url)
+            rungs: list[Json] = [{"name": rung, "url": each} for rung, each in urls.items()]
+            rungs[0] |= top or {}
+            # Small, so that it is full, and has stopped growing, early in a long run.
+            rungs.append({"name": CACHE, "kind": "cache", "path": "cache.db", "max_megabytes": 2})
+            ladders[ladder] = {"policy": _POLICY | (policy or {}), "rungs": rungs}
+        keys = [{"name": name, "key": key, "admin": name == "admin"} for name, key in self.keys.items()]
+        self.file.write_text(json.dumps({"version": 1, "keys": keys, "drain_seconds": 0, "ladders": ladders}))
+
+    async def admin(self, method: str, path: str, body: Json | None = None) -> Any:
+        self.process.check()
+        headers = {"authorization": f"Bearer {self.keys['admin']}"}
+        async with self.session.request(method, f"{self.process.url}{path}", json=body, headers=headers) as response:
+            if response.status != 200:
+                raise self.process.error(f"{method} {path} gave {response.status}: {await response.text()}")
+            return await response.json()
+
+    async def until(self, holds: Callable[[Json], object], what: str) -> None:
+        """Raises DrillError unless the router's status comes to that."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while not holds(status := await self.admin("GET", "/ladder/status")):
+            if time.monotonic() > deadline:
+                raise self.process.error(f"Waited {_SETTLE_SECONDS} s for {what}. The status: {json.dumps(status)}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def until_in_use(self, server: Server) -> None:
+        def is_in_use(status: Json) -> bool:
+            rungs = [rung for rung in status["ladders"][server.ladder]["rungs"] if rung["state"] != "draining"]
+            own = [each for rung in rungs for each in rung["endpoints"] if f"{server.url}/" in f"{each['url']}/"]
+            return any(each["state"] in ("up", "recovering") for each in own)
+
+        await self.until(is_in_use, f"{server.name} to be in use")
+
+
+@asynccontextmanager
+async def staged(world: World, ray: bool) -> AsyncIterator[Stage]:
+    async with AsyncExitStack() as stack:
+        stage = Stage(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ladder-chaos-"))), world)
+        for server in stage.servers:
+            stack.callback(server.close)
+            await server.start()
+        stage.write()
+        command = [sys.executable, "-P", "-m", "fallback_ladder", "serve", str(stage.file), "--port", "0"]
+        stage.process = await stack.enter_async_context(running(Launch(command if ray else [*command, "--no-ray"])))
+        # A connection for each call, since an idle one may be closed just as it is used again.
+        connector = aiohttp.TCPConnector(force_close=True)
+        stage.session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        deadline = time.monotonic() + _START_SECONDS
+        while stage.process.url is None:
+            stage.process.check()
+            if time.monotonic() > deadline:
+                raise stage.process.error("The router did not start.")
+            await asyncio.sleep(_POLL_SECONDS)
+        for server in stage.servers:
+            await stage.until_in_use(server)
+        yield stage
