@@ -129,7 +129,7 @@ class Fleet:
 
 def _stand_in(rung: ServerRung | LocalRung, sizing: Sizing) -> StandIn:
     profile = PROFILES[sizing.profile or _likely_profile(rung)].at_speed(sizing.speed or 1)
-    context = rung.context_tokens or profile.context_tokens
+    context = sizing.context_tokens or rung.context_tokens or profile.context_tokens
     profile = replace(
         profile,
         slots=sizing.slots or max(profile.slots, rung.max_concurrency or 0),

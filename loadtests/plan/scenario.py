@@ -28,6 +28,7 @@ Measure = Literal[
     "failed",
     "failed_with_room",
     "corrupt",
+    "repeated_calls",
     "resumed",
     "moves",
     "share",
@@ -51,14 +52,25 @@ class Sizing(Section):
     profile: ProfileName | None = None
     slots: Annotated[int, Field(ge=1, le=100_000)] | None = None
     speed: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    context_tokens: Annotated[int, Field(ge=1, le=100_000_000)] | None = None
 
 
 class Traffic(Section):
     prompt_tokens: Tokens = 1000
     answer_tokens: Tokens = 200
+    reasoning_tokens: Annotated[int, Field(ge=0, le=500_000)] = 0
+    turns: Annotated[int, Field(ge=1, le=100)] = 1
+    calls: Annotated[int, Field(ge=0, le=16)] = 0
+    json_share: Annotated[float, Field(ge=0, le=1)] = Field(default=0, alias="json")
     whole: Annotated[float, Field(ge=0, le=1)] = 0
     prompts: Annotated[int, Field(ge=1, le=100_000)] | None = None
     seed: int = 1
+
+    @model_validator(mode="after")
+    def _calls_are_answered(self) -> Self:
+        if self.calls and self.turns == 1:
+            raise mistake("`calls` are made in every turn but the last, and there is only one", "add `turns: 2`")
+        return self
 
 
 class Event(Section):

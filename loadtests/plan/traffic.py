@@ -7,17 +7,52 @@ from typing import NamedTuple
 
 from fallback_ladder.loadtests.plan.fleet import Fleet
 from fallback_ladder.loadtests.plan.scenario import Event, Scenario, Traffic
+from fallback_ladder.loadtests.sim.answer import CALL_TOKENS
 
 SPREAD = 0.5  # sizes are uniform within this share of their mean
 
 
 class Request(NamedTuple):
+    """A request, or the first turn of a session. `next_turn` gives the others."""
+
     at: float
     prompt_tokens: int
     answer_tokens: int
     stream: bool = True
     prompt: int | None = None
     """Which of a fixed set of prompts it asks; None for one that nobody else asks."""
+    reasoning_tokens: int = 0
+    calls: int = 0
+    """In each turn but the last."""
+    ends_in_json: bool = False
+    turns: int = 1
+    turn: int = 1
+
+    @property
+    def is_last_turn(self) -> bool:
+        return self.turn == self.turns
+
+    @property
+    def calls_in_turn(self) -> int:
+        return 0 if self.is_last_turn else self.calls
+
+    @property
+    def output_tokens(self) -> int:
+        return self.reasoning_tokens + self.answer_tokens + self.calls_in_turn * CALL_TOKENS
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a rung must support to take this turn."""
+        return frozenset(["tools"] * bool(self.calls) + ["json"] * (self.ends_in_json and self.is_last_turn))
+
+    def next_turn(self) -> "Request":
+        grown = self.prompt_tokens + self.answer_tokens + self.calls * CALL_TOKENS
+        return self._replace(turn=self.turn + 1, prompt_tokens=grown)
+
+    def each_turn(self) -> Iterator["Request"]:
+        yield (turn := self)
+        while not turn.is_last_turn:
+            yield (turn := turn.next_turn())
 
 
 class Pace(NamedTuple):
@@ -27,7 +62,10 @@ class Pace(NamedTuple):
 
 
 def paces(scenario: Scenario, fleet: Fleet) -> list[Pace]:
-    capacity = fleet.top.capacity(scenario.traffic.prompt_tokens, scenario.traffic.answer_tokens)
+    traffic = scenario.traffic
+    mean = Request(0, traffic.prompt_tokens, traffic.answer_tokens, reasoning_tokens=traffic.reasoning_tokens)
+    turns = mean._replace(calls=traffic.calls, turns=traffic.turns).each_turn()
+    capacity = 1 / sum(1 / fleet.top.capacity(turn.prompt_tokens, turn.output_tokens) for turn in turns)
     events = sorted((each for each in scenario.timeline if not each.fault and not each.burst), key=lambda e: e.at)
     ends = [*(event.at for event in events[1:]), scenario.seconds]
     return [Pace(e.at, end, e.rate or (e.load or 0) * capacity) for e, end in zip(events, ends, strict=False)]
@@ -44,7 +82,13 @@ def requests(traffic: Traffic, timeline: list[Event], steady: list[Pace]) -> Ite
         prompt = number % traffic.prompts if traffic.prompts else None
         sizes = chance if prompt is None else random.Random(f"{traffic.seed} {prompt}")
         prompt_tokens, answer_tokens = (_about(mean, sizes) for mean in (prompt_tokens, answer_tokens))
-        yield Request(at, prompt_tokens, answer_tokens, chance.random() >= traffic.whole, prompt)
+        request = Request(at, prompt_tokens, answer_tokens, chance.random() >= traffic.whole, prompt)
+        # These draw no random number unless they are asked for, so they leave other scenarios' requests as they are.
+        reasoning = traffic.reasoning_tokens and _about(traffic.reasoning_tokens, sizes)
+        is_json = traffic.json_share > 0 and sizes.random() < traffic.json_share
+        yield request._replace(
+            reasoning_tokens=reasoning, calls=traffic.calls, ends_in_json=is_json, turns=traffic.turns
+        )
 
 
 def _poisson(steady: list[Pace], traffic: Traffic) -> Iterator[tuple[float, int, int]]:

@@ -11,12 +11,12 @@ from fallback_ladder.loadtests.results.tally import Recorder
 
 
 class Call:
-    """One client's request, across every server that works on it."""
+    """One client's request, or one turn of its session, across every server that works on it."""
 
     __slots__ = ("begun_on", "delivered", "outcome", "request")
 
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome, self.request = outcome, outcome.request
+    def __init__(self, outcome: Outcome, request: Request) -> None:
+        self.outcome, self.request = outcome, request
         self.delivered = 0
         self.begun_on: StandIn | None = None  # set once the client holds part of an answer
 
@@ -30,18 +30,19 @@ class Leg:
         self.first_token_at: float | None = None
         self.is_over = False
         request, delivered = call.request, call.delivered
-        self.job = server.submit(request.prompt_tokens + delivered, request.answer_tokens - delivered, self)
+        self.job = server.submit(request.prompt_tokens + delivered, request.output_tokens - delivered, self)
 
     def first_token(self) -> None:
         call, now = self.call, self.player.clock.now
         self.first_token_at = now
-        if not self.is_over and call.begun_on is None:
+        is_seen = call.request.stream and call.outcome.first_token is not None
+        if not self.is_over and not is_seen and call.request.turn == 1:
             call.outcome.first_token = now - call.request.at
 
     def finished(self) -> None:
         if not self.is_over:
             self.close()
-            self.call.outcome.resumed = self.call.begun_on is not None
+            self.call.outcome.resumed |= self.call.begun_on is not None
             self.player.answer(self.call, self.server.stand_in.name, remember=True)
 
     def cut(self) -> None:
@@ -52,9 +53,12 @@ class Leg:
         """Leave the server, keeping whatever the client has been sent."""
         self.server.cancel(self.job)
         self.close()
-        if self.call.request.stream and (tokens := self.server.engine.generated(self.job)):
-            self.call.delivered += tokens
-            self.call.begun_on = self.call.begun_on or self.server.stand_in
+        call, request = self.call, self.call.request
+        written = call.delivered + self.server.engine.generated(self.job)
+        # Reasoning alone is written again, and so are tool calls, which the router holds until they are whole.
+        if request.stream and written > request.reasoning_tokens:
+            call.delivered = min(written, request.reasoning_tokens + request.answer_tokens)
+            call.begun_on = call.begun_on or self.server.stand_in
 
     def close(self) -> None:
         self.is_over = True
@@ -85,19 +89,24 @@ class Player(ABC):
 
     def arrive(self, number: int, request: Request) -> None:
         self.open_calls += 1
-        self.route(Call(Outcome(number, request)))
+        self.route(Call(Outcome(number, request), request))
 
     def answer(self, call: Call, rung: str, remember: bool = False) -> None:
         if remember and self._cache and call.request.prompt is not None:
             self._cached_until[call.request.prompt] = self.clock.now + self._cache.ttl_seconds
         call.outcome.rung = rung
-        self._end(call, Ending.ANSWERED)
+        call.outcome.calls += call.request.calls_in_turn
+        if call.request.is_last_turn:
+            self._end(call, Ending.ANSWERED)
+        else:
+            self.clock.after(0, self.route, Call(call.outcome, call.request.next_turn()))
 
     def answer_from_cache(self, call: Call) -> bool:
         prompt = call.request.prompt
         if not self._cache or prompt is None or call.begun_on or self._cached_until.get(prompt, -1) < self.clock.now:
             return False
-        call.outcome.first_token = self.clock.now - call.request.at
+        if call.request.turn == 1:
+            call.outcome.first_token = self.clock.now - call.request.at
         self.answer(call, self._cache.name)
         return True
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from fallback_ladder.loadtests.replay.player import Call, Leg, Player
 from fallback_ladder.loadtests.replay.prober import Prober
 from fallback_ladder.loadtests.results.outcome import lead_of
-from fallback_ladder.loadtests.sim.faults import State
 from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.ladder import Ladders, RungState
@@ -69,7 +68,7 @@ class Attempt(Leg):
         if not self.flight.answering:
             due = min(due, self.started + deadlines.first_token)
         else:
-            is_hung = self.server.condition.state is State.HUNG
+            is_hung = self.server.condition.is_frozen
             due = min(due, (self.server.changed_at if is_hung else now) + deadlines.stall)
         if now >= due:
             self.give_up(Reason.TIMEOUT)
@@ -85,13 +84,15 @@ class Walk:
 
     def __init__(self, router: "Router", call: Call) -> None:
         self.router, self.call = router, call
-        self.need = Need(call.request.prompt_tokens, call.request.answer_tokens, call.request.stream)
+        request = call.request
+        self.need = Need(request.prompt_tokens, request.output_tokens, request.stream, features=request.features)
         self.tried: Tried = {}
         self.waited = 0.0
 
     def begin(self) -> None:
         placement = self._place(self.tried)
-        self.call.outcome.lead = lead_of(self.router.servers, placement.reasons)
+        if self.call.request.turn == 1:
+            self.call.outcome.lead = lead_of(self.router.servers, placement.reasons)
         self._follow(placement)
 
     def go_on(self, endpoint: Endpoint, reason: Reason) -> None:
@@ -101,11 +102,14 @@ class Walk:
             if policy.resume == "never":
                 self.router.fail(call, "`resume` is never")
                 return
+            if "json" in call.request.features:
+                self.router.fail(call, "part of a JSON answer was sent")
+                return
             self.waited = 0.0
             self.need = replace(
                 self.need,
                 prompt_tokens=call.request.prompt_tokens + call.delivered,
-                max_tokens=call.request.answer_tokens - call.delivered,
+                max_tokens=call.request.output_tokens - call.delivered,
                 continuing=True,
                 same_as=call.begun_on.origin if policy.resume == "same_model" else None,
             )

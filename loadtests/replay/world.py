@@ -69,8 +69,8 @@ class VirtualServer:
 
     def set_condition(self, condition: Condition) -> None:
         self.catch_up()
+        killed = faults.set_condition(condition, self.engine, self._clock.now, self.condition)
         self.condition, self.changed_at = condition, self._clock.now
-        killed = faults.set_condition(condition, self.engine, self._clock.now)
         self._set_alarm()
         for job in killed:
             job.tag.cut()

@@ -105,7 +105,7 @@ class Oracle(Yardstick):
 
     def _leave_hung_servers(self) -> None:
         for server, legs in list(self._legs.items()):
-            if server.condition.state is State.HUNG:
+            if server.condition.is_frozen:
                 for leg in [leg for leg in legs if not leg.is_over]:
                     leg.cut()
         self.clock.after(_RETRY_SECONDS, self._leave_hung_servers)

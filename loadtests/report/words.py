@@ -49,6 +49,7 @@ def figures(result: Result) -> dict[str, list[str]]:
         "Unanswered": [f"{run.unanswered:,}" for run in runs],
         "Unanswered, with room": [f"{run.failed_with_room:,}" for run in runs],
         "Corrupt": [f"{run.corrupt:,}" for run in runs],
+        "Tools run / twice": [f"{run.calls:,} / {run.repeated_calls:,}" for run in runs],
         "Streams continued": [f"{run.resumed:,}" for run in runs],
         "Moves between rungs": ["-" if run.moves is None else f"{run.moves:,}" for run in runs],
         "Minutes degraded": ["-" if run.degraded_minutes is None else f"{run.degraded_minutes:,.1f}" for run in runs],
@@ -57,4 +58,6 @@ def figures(result: Result) -> dict[str, list[str]]:
     }
     if result.kind == "replay":  # no text is replayed
         del rows["Corrupt"]
+    if result.kind == "replay" or not any(run.calls for run in runs):
+        del rows["Tools run / twice"]
     return rows

@@ -13,6 +13,7 @@ _WORDS: dict[Measure, tuple[str, str]] = {
     "failed": ("Failed requests", ""),
     "failed_with_room": ("Failed requests while a rung had room", ""),
     "corrupt": ("Corrupt answers", ""),
+    "repeated_calls": ("Tools run twice", ""),
     "resumed": ("Broken streams finished elsewhere", ""),
     "moves": ("Moves between rungs", ""),
     "share": ("Share of requests{on}", "%"),
@@ -65,7 +66,7 @@ def _measure(expectation: Expectation, rung: str | None, plan: Plan, seen: Recor
     if not tally.requests and expectation.measure != "throughput":
         return None
     match expectation.measure:
-        case "failed" | "failed_with_room" | "resumed" | "moves":
+        case "failed" | "failed_with_room" | "repeated_calls" | "resumed" | "moves":
             return int(getattr(tally, expectation.measure))
         case "corrupt":
             return tally.endings[Ending.CORRUPT]

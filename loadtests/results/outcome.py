@@ -1,4 +1,4 @@
-"""What one client saw."""
+"""What one client saw. A session counts as one request, which fails if any of its turns does."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ _OUT_OF_USE = frozenset({Reason.DOWN, Reason.RECOVERING, Reason.DRAINING})
 class Ending(StrEnum):
     ANSWERED = "answered"
     REFUSED = "refused"
-    """An error before any text, or the static rung's apology."""
+    """An error before any output, or the static rung's apology."""
     BROKEN = "broken"
-    """An error after some text."""
+    """An error after some output."""
     CORRUPT = "corrupt"
-    """The text is wrong, or it ended early with no error."""
+    """The text or a tool call is wrong, or it ended early with no error."""
 
 
 @dataclass(slots=True)
@@ -33,6 +33,9 @@ class Outcome:
     first_token: float | None = None
     seconds: float = 0.0
     resumed: bool = False
+    calls: int = 0
+    """Tools that the client ran."""
+    repeated_calls: int = 0
     had_room: bool = False
     """It failed although a server that it could use had room."""
     problem: str = ""

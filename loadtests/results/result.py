@@ -57,6 +57,8 @@ class Run:
     unanswered: int
     failed_with_room: int
     corrupt: int
+    calls: int
+    repeated_calls: int
     resumed: int
     moves: int | None
     degraded_minutes: float | None
@@ -80,6 +82,8 @@ class Run:
             unanswered=total.failed,
             failed_with_room=total.failed_with_room,
             corrupt=total.endings[Ending.CORRUPT],
+            calls=total.calls,
+            repeated_calls=total.repeated_calls,
             resumed=total.resumed,
             moves=total.moves,
             degraded_minutes=None if seen.degraded_seconds is None else round(seen.degraded_seconds / 60, 3),

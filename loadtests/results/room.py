@@ -22,11 +22,13 @@ class ServerState(NamedTuple):
 
 def accepts(stand_in: StandIn, request: Request, policy: Policy, begun_on: StandIn | None) -> bool:
     """Whether the ladder file lets this rung serve the request, or continue it from `begun_on`."""
-    if not stand_in.rung.enabled or request.prompt_tokens + request.answer_tokens > stand_in.profile.context_tokens:
+    if not stand_in.rung.enabled or request.prompt_tokens + request.output_tokens > stand_in.profile.context_tokens:
+        return False
+    if not request.features <= stand_in.rung.supports:
         return False
     if begun_on is None:
         return True
-    if stand_in.is_opaque or policy.resume == "never":
+    if stand_in.is_opaque or policy.resume == "never" or "json" in request.features:
         return False
     return policy.resume == "any" or begun_on.origin.is_same_as(stand_in.origin)
 

@@ -51,7 +51,7 @@ class Tally:
         self.endings: Counter[Ending] = Counter()
         self.rungs: defaultdict[str, RungTally] = defaultdict(RungTally)
         self.latency = Histogram()
-        self.failed_with_room = self.resumed = self.moves = 0
+        self.failed_with_room = self.resumed = self.moves = self.calls = self.repeated_calls = 0
 
     @property
     def requests(self) -> int:
@@ -68,14 +68,17 @@ class Tally:
         request = outcome.request
         rung = self.rungs[outcome.rung] if outcome.rung and outcome.ending is Ending.ANSWERED else None
         if rung and self.start <= request.at + outcome.seconds < self.end and not outcome.resumed:
-            rung.finished += 1
-            rung.prompt_tokens += request.prompt_tokens
-            rung.answer_tokens += request.answer_tokens
+            for turn in request.each_turn():
+                rung.finished += 1
+                rung.prompt_tokens += turn.prompt_tokens
+                rung.answer_tokens += turn.output_tokens
         if not self.start <= request.at < self.end:
             return
         self.endings[outcome.ending] += 1
         self.moves += moved
         self.failed_with_room += outcome.had_room
+        self.calls += outcome.calls
+        self.repeated_calls += outcome.repeated_calls
         if rung:
             rung.answered += 1
             self.resumed += outcome.resumed

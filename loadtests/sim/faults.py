@@ -12,12 +12,12 @@ from fallback_ladder.loadtests.sim.engine import Engine, Job
 
 T = TypeVar("T")
 
-FaultKind = Literal["vanish", "hang", "drain", "flap", "slow", "lose_slots", "return", "return_cold"]
+FaultKind = Literal["vanish", "hang", "drain", "terminate", "flap", "slow", "lose_slots", "return", "return_cold"]
 
 COLD_SECONDS = 10.0
 _WARMING_STEPS = 4
 OPTIONS = {
-    "seconds": ("vanish", "hang", "drain", "flap", "slow", "lose_slots", "return_cold"),
+    "seconds": ("vanish", "hang", "drain", "terminate", "flap", "slow", "lose_slots", "return_cold"),
     "factor": ("slow", "return_cold"),
     "keep": ("lose_slots",),
     "up_seconds": ("flap",),
@@ -53,7 +53,9 @@ class State(StrEnum):
     HUNG = "hung"
     """Accepts requests and passes /health, and generates nothing."""
     DRAINING = "draining"
-    """Finishes what it has; /health and new requests get 503."""
+    """Finishes what it has and passes /health. New requests get 500. So vLLM takes SIGTERM with --shutdown-timeout."""
+    TERMINATED = "terminated"
+    """Refuses connections, and leaves open requests silent. So vLLM takes SIGTERM by default."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,15 @@ class Condition:
     state: State = State.UP
     speed: float = 1.0
     slot_share: float = 1.0
+
+    @property
+    def is_listening(self) -> bool:
+        return self.state not in (State.GONE, State.TERMINATED)
+
+    @property
+    def is_frozen(self) -> bool:
+        """It holds its requests and generates nothing."""
+        return self.state in (State.HUNG, State.TERMINATED)
 
     def slots(self, of: int) -> int:
         return max(1, round(of * self.slot_share))
@@ -82,9 +93,9 @@ def steps(fault: Fault, before: Condition = HEALTHY) -> Iterator[Step]:
     match fault.fault:
         case "vanish":
             yield Step(0, Condition(State.GONE), "vanish")
-        case "hang" | "drain":
-            state = State.HUNG if fault.fault == "hang" else State.DRAINING
-            yield Step(0, before if before.state is State.GONE else replace(before, state=state), fault.fault)
+        case "hang" | "drain" | "terminate":
+            state = {"hang": State.HUNG, "drain": State.DRAINING, "terminate": State.TERMINATED}[fault.fault]
+            yield Step(0, replace(before, state=state) if before.is_listening else before, fault.fault)
         case "slow":
             yield Step(0, replace(before, speed=1 / fault.factor), f"slow x{fault.factor:g}")
         case "lose_slots":
@@ -116,9 +127,14 @@ def _warming(factor: float, seconds: float) -> Iterator[Step]:
     yield Step(seconds, HEALTHY, "warm")
 
 
-def set_condition(condition: Condition, engine: Engine[T], now: float) -> list[Job[T]]:
+def ends_process(before: Condition, after: Condition) -> bool:
+    """A terminated server comes back as a new process, without the old one's requests."""
+    return after.state is State.GONE or (before.state is State.TERMINATED and after.is_listening)
+
+
+def set_condition(condition: Condition, engine: Engine[T], now: float, before: Condition = HEALTHY) -> list[Job[T]]:
     """Put an engine in a condition. Returns the jobs that this kills."""
-    killed = engine.clear(now) if condition.state is State.GONE else []
-    speed = 0.0 if condition.state is State.HUNG else condition.speed
+    killed = engine.clear(now) if ends_process(before, condition) else []
+    speed = 0.0 if condition.is_frozen else condition.speed
     engine.tune(now, speed=speed, slots=condition.slots(engine.profile.slots))
     return killed

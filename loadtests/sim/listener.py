@@ -38,15 +38,24 @@ class Listener:
 
     def kill(self) -> None:
         """Refuse new connections and cut the open ones."""
+        self.stop_listening()
+        self._cut_connections()
+
+    def stop_listening(self) -> None:
+        """Refuse new connections, and any further request on an open one."""
         if self._server is None:
             return
-        self._stop_serving()
+        self._server.close()
+        self._server = None
         # Holding the port keeps others from being given it. Only Linux still refuses connections to a held port.
         if sys.platform == "linux":
             self._held = self._bind()
 
     async def close(self) -> None:
-        self._stop_serving()
+        if self._server is not None:
+            self._server.close()
+            self._server = None
+        self._cut_connections()
         if self._held is not None:
             self._held.close()
             self._held = None
@@ -60,12 +69,8 @@ class Listener:
             return web.Response(status=503)
         return await self._handler(request.clone(client_max_size=_MAX_BODY_BYTES))
 
-    def _stop_serving(self) -> None:
-        if self._server is None or self._http is None:
-            return
-        self._server.close()
-        self._server = None
-        for connection in self._http.connections:
+    def _cut_connections(self) -> None:
+        for connection in self._http.connections if self._http else ():
             if connection.transport is not None:
                 connection.transport.abort()
 

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from fallback_ladder.loadtests.sim.answer import Piece
 from fallback_ladder.loadtests.sim.engine import Engine
 from fallback_ladder.loadtests.sim.protocol import Generation
 from fallback_ladder.rungs import codec
+
+VERSION = codec.dumps({"version": "0.35.0"})
+PROBE_FAILED = codec.dumps({"status": "not_ready", "reason": "probe_failed", "message": "Server shutting down"})
 
 
 class Reply:
@@ -23,8 +27,9 @@ class Reply:
 
     def whole(self) -> bytes:
         generation = self._generation
-        said = generation.text(0, generation.output_tokens)
-        content = {"message": {"role": "assistant", "content": said}} if generation.chat else {"text": said}
+        said = self._message(0, generation.output_tokens)
+        message = {"role": "assistant", "content": None} | said
+        content = {"message": message} if generation.chat else {"text": said["content"]}
         choices = [_choice(index, content, generation.finish_reason) for index in range(generation.choices)]
         usage = self._usage(generation.output_tokens * generation.choices)
         return codec.dumps({**self._envelope, "choices": choices, "usage": usage})
@@ -46,9 +51,28 @@ class Reply:
 
     def _piece(self, start: int, stop: int) -> bytes:
         generation = self._generation
-        said = generation.text(start, stop)
-        content: dict[str, Any] = {"delta": {"content": said}} if generation.chat else {"text": said}
+        said = self._message(start, stop)
+        content = {"delta": said} if generation.chat else {"text": said["content"]}
         return self._events(content, generation.finish_reason if stop == generation.output_tokens else None, stop)
+
+    def _message(self, start: int, stop: int) -> dict[str, Any]:
+        """The fields of a message, or of a delta, that hold these tokens."""
+        fields: dict[str, Any] = {}
+        for piece in self._generation.pieces(start, stop):
+            if piece.part == "call":
+                fields.setdefault("tool_calls", []).append(self._call(piece))
+            else:
+                fields[piece.part] = piece.text
+        return fields or {"content": ""}
+
+    def _call(self, piece: Piece) -> dict[str, Any]:
+        function = {"arguments": piece.text}
+        call = {"function": function} | ({"index": piece.call} if self._generation.stream else {})
+        if not piece.is_first:
+            return call
+        # As on vLLM, the same call has another id when it is written again.
+        function["name"] = self._generation.answer.calls[piece.call]
+        return {"id": f"{self.id}-tool-{piece.call}", "type": "function", **call}
 
     def _events(self, content: dict[str, Any], finish_reason: str | None, generated: int) -> bytes:
         usage = {"usage": self._usage(generated)} if self._generation.continuous_usage else {}
@@ -73,6 +97,12 @@ def _event(payload: dict[str, Any]) -> bytes:
 def model_list(model: str, context_tokens: int, created: int) -> bytes:
     card = {"id": model, "object": "model", "created": created, "owned_by": "vllm", "max_model_len": context_tokens}
     return codec.dumps({"object": "list", "data": [{**card, "root": "simulated", "parent": None}]})
+
+
+def probe_timeout(seconds: float) -> bytes:
+    message = f"Health check timed out after {seconds:g}s (engine ranks: [0])"
+    details = {"message": message, "engine_ranks": [0], "timeout_s": seconds}
+    return codec.dumps({"status": "not_ready", "reason": "probe_timeout", **details})
 
 
 def metrics(engine: Engine[Any], model: str) -> str:

@@ -16,7 +16,7 @@ from fallback_ladder.loadtests.sim.engine import Engine, Job, Phase
 from fallback_ladder.loadtests.sim.faults import Condition, Fault, FaultKind, State, Step
 from fallback_ladder.loadtests.sim.listener import Listener
 from fallback_ladder.loadtests.sim.profiles import DEFAULT_MODEL, PROFILES, Profile
-from fallback_ladder.loadtests.sim.protocol import ApiError, Generation, read_request
+from fallback_ladder.loadtests.sim.protocol import ApiError, Generation, read_probe_timeout, read_request
 from fallback_ladder.rungs import codec
 
 _HEADERS = {"x-simulated": "true"}
@@ -91,13 +91,15 @@ class SimServer:
 
     async def set_condition(self, condition: Condition) -> None:
         async with self._changing:
-            self.condition = condition
-            faults.set_condition(condition, self.engine, time.monotonic())
+            before, self.condition = self.condition, condition
+            faults.set_condition(condition, self.engine, time.monotonic(), before)
             self._sync()
-            if condition.state is State.GONE:
+            if faults.ends_process(before, condition):
                 self._listener.kill()
-            else:
+            if condition.is_listening:
                 await self._listener.open()
+            else:
+                self._listener.stop_listening()
 
     async def _follow(self, steps: Iterator[Step], started: float) -> None:
         for step in steps:
@@ -123,21 +125,35 @@ class SimServer:
         path = request.path
         if path.startswith("/v1/") and not self._is_authorized(request):
             return _json(codec.dumps({"error": "Unauthorized"}), 401)
-        if path not in (*_COMPLETIONS, "/health", "/metrics", "/v1/models"):
+        if path not in (*_COMPLETIONS, "/health", "/health_generate", "/metrics", "/version", "/v1/models"):
             return _json(codec.dumps({"detail": "Not Found"}), 404)
         if request.method != ("POST" if path in _COMPLETIONS else "GET"):
             return _json(codec.dumps({"detail": "Method Not Allowed"}), 405)
         if path == "/health":
-            return web.Response(status=503 if self.condition.state is State.DRAINING else 200, headers=_HEADERS)
+            return web.Response(headers=_HEADERS)
+        if path == "/version":
+            return _json(replies.VERSION)
         if path == "/metrics":
             self._sync()
             return web.Response(text=replies.metrics(self.engine, self.model), headers=_HEADERS)
         if path == "/v1/models":
             return _json(replies.model_list(self.model, self.profile.context_tokens, int(time.time())))
         try:
+            if path == "/health_generate":
+                return await self._health_generate(read_probe_timeout(request.query.get("timeout_s")))
             return await self._complete(request, chat=_COMPLETIONS[path])
         except ApiError as error:
             return _json(codec.dumps(error.body), error.status)
+
+    async def _health_generate(self, seconds: float) -> web.Response:
+        if self.condition.state is State.DRAINING:
+            return _json(replies.PROBE_FAILED, 503)
+        deadline = time.monotonic() + seconds
+        while self.condition.is_frozen:
+            if (left := deadline - time.monotonic()) <= 0:
+                return _json(replies.probe_timeout(seconds), 503)
+            await asyncio.sleep(min(left, _LONGEST_WAIT_SECONDS))
+        return web.Response(headers=_HEADERS)
 
     def _is_authorized(self, request: web.BaseRequest) -> bool:
         given = request.headers.get("authorization", "").encode(errors="replace")
@@ -146,7 +162,7 @@ class SimServer:
     async def _complete(self, request: web.BaseRequest, *, chat: bool) -> web.StreamResponse:
         raw = await request.read()
         if self.condition.state in (State.DRAINING, State.GONE):
-            raise ApiError("The simulated server is shutting down.", status=503)
+            raise ApiError("The simulated server is shutting down.", status=500)
         generation = read_request(raw, chat=chat, model=self.model, context_tokens=self.profile.context_tokens)
         reply = replies.Reply(
             generation, request_id=f"sim{uuid.uuid4().hex}", model=self.model, created=int(time.time())

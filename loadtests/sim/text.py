@@ -29,6 +29,8 @@ _WORDS = (
     "sky",
 )
 _ASKED_LENGTH = re.compile(r"\bin ([1-9]\d{0,5}) tokens\b")
+_ASKED_REASONING = re.compile(r"\bthink for (\d{1,6}) tokens\b")
+_ASKED_CALLS = re.compile(r"\bmake (\d{1,2}) calls?\b")
 
 
 def count_tokens(text: str) -> int:
@@ -63,7 +65,21 @@ def chat_answer(user_message: str, length: int) -> str:
 
 def asked_length(prompt: str) -> int | None:
     """A prompt that says "in 40 tokens" gets an answer that stops there by itself."""
-    found = _ASKED_LENGTH.findall(prompt)
+    return _last_number(_ASKED_LENGTH, prompt)
+
+
+def asked_reasoning(message: str) -> int:
+    """As in "think for 30 tokens"."""
+    return _last_number(_ASKED_REASONING, message) or 0
+
+
+def asked_calls(message: str) -> int:
+    """As in "make 2 calls"."""
+    return _last_number(_ASKED_CALLS, message) or 0
+
+
+def _last_number(pattern: re.Pattern[str], prompt: str) -> int | None:
+    found = pattern.findall(prompt)
     return int(found[-1]) if found else None
 
 

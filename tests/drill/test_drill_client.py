@@ -8,11 +8,13 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from fallback_ladder.loadtests.drill.client import Clients, prompt_for
+from fallback_ladder.loadtests.drill.client import Clients
 from fallback_ladder.loadtests.drill.host import LadderHost
 from fallback_ladder.loadtests.drill.lag import Lag
 from fallback_ladder.loadtests.drill.servers import SimServers
+from fallback_ladder.loadtests.drill.turns import expected_answer, prompt_for
 from fallback_ladder.loadtests.plan.plan import Subject
+from fallback_ladder.loadtests.plan.scenario import Sizing
 from fallback_ladder.loadtests.plan.timeline import Change
 from fallback_ladder.loadtests.plan.traffic import Request
 from fallback_ladder.loadtests.results.outcome import Ending, Outcome
@@ -33,11 +35,12 @@ async def ask(url, servers, request=REQUEST):
     return outcome
 
 
-async def receive(events, servers=None, **headers):
+async def receive(events, servers=None, request=REQUEST, **headers):
     async def handle(request):
+        is_first = len((await request.json())["messages"]) == 1
         response = web.StreamResponse(headers={"content-type": "text/event-stream", "x-ladder-rung": "h100"} | headers)
         await response.prepare(request)
-        for event in events:
+        for event in events if is_first else [ERROR]:
             if event is ABORT:
                 request.transport.close()
             else:
@@ -46,7 +49,7 @@ async def receive(events, servers=None, **headers):
 
     await (router := Listener(handle, "127.0.0.1", 0)).open()
     try:
-        return await ask(router.url, servers or SimServers(Subject().fleet(), 0))
+        return await ask(router.url, servers or SimServers(Subject().fleet(), 0), request)
     finally:
         await router.close()
 
@@ -69,6 +72,57 @@ async def receive(events, servers=None, **headers):
 )
 async def test_only_the_exact_text_with_a_finish_is_an_answer(events, ending):
     assert (await receive(events)).ending is ending
+
+
+SESSION = Request(0, 50, 4, reasoning_tokens=3, calls=2, turns=2)
+TURN = expected_answer(SESSION, [{"role": "user", "content": prompt_for(0, SESSION)}])
+
+
+def delta(finish=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": finish}]}
+
+
+def call(index, which, name="look_up", call_id=None):
+    function = {"name": name, "arguments": TURN.arguments[which]}
+    return delta(tool_calls=[{"index": index, "id": call_id or f"call-{index}", "function": function}])
+
+
+THOUGHT, SAID, CALLED = delta(reasoning=TURN.reasoning), delta(content=TURN.content), delta("tool_calls")
+HALF_A_THOUGHT, CALLS = delta(reasoning=TURN.reasoning[:15]), [call(0, 0), call(1, 1)]
+NEXT_TURN = Ending.REFUSED  # the first turn passed, and this router refuses the second
+
+
+@pytest.mark.parametrize(
+    ("events", "ending", "run", "twice"),
+    [
+        ([THOUGHT, SAID, *CALLS, CALLED], NEXT_TURN, 2, 0),
+        ([HALF_A_THOUGHT, delta(reasoning="\n\n"), THOUGHT, SAID, *CALLS, CALLED], NEXT_TURN, 2, 0),
+        ([HALF_A_THOUGHT, THOUGHT, SAID, *CALLS, CALLED], Ending.CORRUPT, 2, 0),
+        ([HALF_A_THOUGHT, SAID, *CALLS, CALLED], Ending.CORRUPT, 2, 0),
+        ([THOUGHT, SAID, call(0, 0), call(1, 0), call(2, 1), CALLED], Ending.CORRUPT, 3, 1),
+        ([THOUGHT, SAID, call(0, 0), *CALLS, CALLED], Ending.CORRUPT, 2, 0),
+        ([THOUGHT, SAID, call(0, 0), call(1, 1, call_id="call-0"), CALLED], Ending.CORRUPT, 2, 0),
+        ([THOUGHT, SAID, call(0, 0), call(1, 1, name="other"), CALLED], Ending.CORRUPT, 2, 0),
+        ([THOUGHT, SAID, call(0, 0), CALLED], Ending.CORRUPT, 1, 0),
+        ([THOUGHT, SAID, *CALLS, STOP], Ending.CORRUPT, 2, 0),
+        ([THOUGHT, SAID, STOP], Ending.CORRUPT, 0, 0),
+        ([THOUGHT, SAID, call(0, 0), ERROR], Ending.BROKEN, 0, 0),
+        ([HALF_A_THOUGHT, ERROR], Ending.BROKEN, 0, 0),
+    ],
+)
+async def test_a_session_goes_on_only_from_exact_reasoning_text_and_calls(events, ending, run, twice):
+    outcome = await receive(events, request=SESSION)
+    assert (outcome.ending, outcome.calls, outcome.repeated_calls) == (ending, run, twice)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_session_of_several_turns_ends_in_its_json_answer(stream):
+    servers = SimServers(Subject(sizings=(("h100", Sizing(speed=50)),)).fleet(), 0)
+    (server,) = servers.by_rung["h100"]
+    server.model = "chat"
+    async with server:
+        outcome = await ask(server.url, servers, SESSION._replace(turns=3, ends_in_json=True, stream=stream))
+    assert (outcome.ending, outcome.calls, outcome.repeated_calls, server.requests_total) == (Ending.ANSWERED, 4, 0, 3)
 
 
 async def test_an_answer_is_credited_to_the_rung_that_finished_it():

@@ -35,6 +35,7 @@ def test_a_printed_scenario_is_a_file_that_does_the_same(tmp_path):
         (START + "  - {at: 11, fault: hang}\n", "mine.yaml:5"),
         (START + "  - {at: 1, fault: hang, rung: h10}\n", "did you mean `h100`"),
         (START + "  - {at: 1, fault: hang, server: 2}\n", "has only 1"),
+        (START + "traffic: {calls: 2}\n", "add `turns: 2`"),
         (START + "expect: [{measure: failed}]\n", "sets no limit"),
         (START + "expect: [{measure: share, at_least: 1}]\n", "needs a rung"),
         (START + "expect: [{measure: share, rung: top, at_least: 90}]\n", "write 90% as 0.9"),
@@ -68,6 +69,21 @@ def test_a_report_never_replaces_an_input(tmp_path):
     (file := tmp_path / "mine.yaml").write_text(START)
     assert ladder("drill", file, "--report", file).exit_code == 2
     assert file.read_text() == START
+
+
+def test_a_shorter_context_sends_long_prompts_down_a_rung(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(START)
+    runs = json.loads(ladder("replay", file, "--fleet", "h100=1,context_tokens=400", "--json").stdout)["runs"]
+    assert runs[0]["shares"]["a100"] == 1
+
+
+@pytest.mark.parametrize(("traffic", "rung"), [("{turns: 2, calls: 1}", None), ("{json: 1}", "cpu")])
+def test_a_turn_goes_only_to_a_rung_that_supports_it(tmp_path, traffic, rung):
+    faults = "".join(f"  - {{at: 0, fault: vanish, rung: {name}}}\n" for name in ("h100", "a100", "l4"))
+    (file := tmp_path / "mine.yaml").write_text(f"{START.replace('rate: 2', 'burst: 2')}{faults}traffic: {traffic}")
+    for run in json.loads(ladder("replay", file, "--json").stdout)["runs"][::2]:  # the ladder and the oracle
+        assert [name for name, share in run["shares"].items() if share] == [rung] * bool(rung)
+        assert run["failed_with_room"] == 0
 
 
 def test_an_expectation_with_nothing_to_measure_fails(tmp_path):

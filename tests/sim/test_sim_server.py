@@ -163,6 +163,11 @@ async def test_a_hung_server_passes_health_and_generates_nothing(sim: SimServer,
     answer = asyncio.ensure_future(http.post(CHAT, json={"messages": HELLO, "max_tokens": 1}))
     await until(lambda: sim.engine.waiting)
     assert (await http.get("/health")).status == 200
+    assert [(await http.get(f"/health_generate?timeout_s={given}")).status for given in (0.01, 0, "x")] == [
+        503,
+        400,
+        400,
+    ]
     assert sim.engine.next_event_at() == float("inf")
     await sim.apply("return")
     assert (await answer).status == 200
@@ -171,8 +176,9 @@ async def test_a_hung_server_passes_health_and_generates_nothing(sim: SimServer,
 async def test_a_draining_server_finishes_what_it_has(sim: SimServer, http: aiohttp.ClientSession) -> None:
     stream = await http.post(CHAT, json={**ENDLESS, "max_tokens": 100})
     await sim.apply("drain")
-    assert (await http.get("/health")).status == 503
-    assert (await http.post(CHAT, json={"messages": HELLO})).status == 503
+    assert (await http.get("/health")).status == 200
+    assert (await (await http.get("/health_generate")).json())["reason"] == "probe_failed"
+    assert (await http.post(CHAT, json={"messages": HELLO})).status == 500
     assert (await stream.text()).endswith("data: [DONE]\n\n")
 
 

@@ -66,7 +66,7 @@ async def _serve(server: "SimServer", control_port: int) -> None:
         typer.echo(
             f"Simulated {server.profile.name} ({server.profile.slots} slots) serving {server.model} at {server.url}\n"
             f"Break it: curl -X POST {control.url}/vanish\n"
-            "Also: /hang /drain /flap /slow /lose_slots /return /return_cold"
+            "Also: /hang /drain /terminate /flap /slow /lose_slots /return /return_cold"
         )
         await stop.wait()
     finally:
