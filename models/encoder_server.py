@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,6 +28,16 @@ _SHORTEST_CUT = 4  # room for a pair's three special tokens
 
 class _Ask(msgspec.Struct, kw_only=True):
     truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None  # as in vLLM; -1 is the model's limit
+    # vLLM gives other numbers when these are changed, so ignoring them would mix two kinds of vector in an index.
+    normalize: bool | None = None
+    use_activation: bool | None = None
+    add_special_tokens: bool | None = None
+    truncation_side: Literal["right"] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("normalize", "use_activation", "add_special_tokens"):
+            if getattr(self, name) is False:
+                raise ValueError(f"The CPU model cannot turn off `{name}`.")
 
 
 class _Embed(_Ask):
@@ -63,6 +74,7 @@ class _Service:
         self._encoder, self._name, self._slots, self._api_key = encoder, name, slots, api_key
         self._route = "/v1/embeddings" if encoder.task == "embed" else "/v1/rerank"
         self._worker = ThreadPoolExecutor(1)  # the model already uses every core
+        self._tokens, self._seconds = 0, 0.0
 
     def app(self) -> web.Application:
         model = {"id": self._name, "object": "model", "created": 0, "owned_by": "llamacpp"}
@@ -80,7 +92,7 @@ class _Service:
             return await self._guard(request, handler)
 
         app = web.Application(middlewares=[guard], client_max_size=_LARGEST_BODY)
-        app.add_routes([web.get(path, page) for path in pages])
+        app.add_routes([web.get(path, page) for path in pages] + [web.get("/metrics", self._metrics)])
         app.add_routes([web.post(self._route, self._embed if self._encoder.task == "embed" else self._rerank)])
         return app
 
@@ -101,6 +113,11 @@ class _Service:
             return _error(404, f"The task of {self._name} is {self._encoder.task}, so it answers only {self._route}.")
         except web.HTTPError as error:
             return _error(error.status, error.reason)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        """From these a router learns the model's speed, and that it is alive during a large batch."""
+        values = {"prompt_tokens": self._tokens, "prompt_seconds": self._seconds, "n_decode": self._tokens}
+        return web.Response(text="".join(f"llamacpp:{name}_total {value}\n" for name, value in values.items()))
 
     async def _embed(self, request: web.Request) -> web.Response:
         ask = msgspec.json.decode(await request.read(), type=_Embed)
@@ -128,9 +145,15 @@ class _Service:
         if keep is not None and not _SHORTEST_CUT <= keep <= limit:
             raise _Refused(f"truncate_prompt_tokens must be -1, or from {_SHORTEST_CUT} to {limit}.")
         inputs = await self._in_turn(self._encoder.tokenize, texts, keep)
-        parts = [await self._in_turn(self._encoder.run, turn) for turn in _turns(inputs)]
+        parts = [await self._in_turn(self._run_timed, turn) for turn in _turns(inputs)]
         tokens = sum(count for _, count in parts)
         return np.concatenate([rows for rows, _ in parts]), {"prompt_tokens": tokens, "total_tokens": tokens}
+
+    def _run_timed(self, inputs: list[Input]) -> tuple[NDArray[np.float32], int]:
+        started = time.monotonic()
+        rows, tokens = self._encoder.run(inputs)
+        self._tokens, self._seconds = self._tokens + tokens, self._seconds + time.monotonic() - started
+        return rows, tokens
 
     async def _in_turn(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._worker, work, *arguments)

@@ -87,6 +87,7 @@ def test_a_large_batch_keeps_its_order_and_counts_its_tokens(urls):
         ("/v1/embeddings", {"input": "cat", "dimensions": 64}, 400, "384 dimensions"),
         ("/v1/embeddings", {"input": "cat", "encoding_format": "int8"}, 400, "encoding_format"),
         ("/v1/embeddings", {"input": "cat", "truncate_prompt_tokens": 300}, 400, "to 256"),
+        ("/v1/embeddings", {"input": "cat", "use_activation": False}, 400, "cannot turn off `use_activation`"),
         ("/v1/embeddings", {"input": [1, 2]}, 400, "input"),
         ("/v1/embeddings", {"input": []}, 400, "input"),
         ("/v1/embeddings", {"input": "cat", "key": "wrong"}, 401, "key"),
