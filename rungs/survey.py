@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import aiohttp
-
 from fallback_ladder.models import ModelError, ModelSpec
 from fallback_ladder.models.header import read_header
 from fallback_ladder.models.obtain import find_prepared
@@ -22,7 +20,7 @@ from fallback_ladder.rungs.engines.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.identify import ENGINES, describe
 from fallback_ladder.rungs.transport.failure import Failure, Kind
-from fallback_ladder.rungs.transport.pools import Pools
+from fallback_ladder.rungs.transport.pools import Connections, Pools
 from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 
 
@@ -39,21 +37,21 @@ async def survey(settings: Settings) -> dict[tuple[str, str], list[Sighting]]:
     """By ladder and rung, in the file's order."""
     pools = Pools()
     try:
-        looks = {
-            (name, rung.name): _look_at(rung, name, ladder.policy, pools.fresh)
+        checks = {
+            (name, rung.name): _check_rung(rung, name, ladder.policy, pools.fresh)
             for name, ladder in settings.ladders.items()
             for rung in ladder.rungs
         }
-        return dict(zip(looks, await asyncio.gather(*looks.values()), strict=True))
+        return dict(zip(checks, await asyncio.gather(*checks.values()), strict=True))
     finally:
         await pools.close()
 
 
-async def _look_at(rung: Rung, ladder: str, policy: Policy, session: aiohttp.ClientSession) -> list[Sighting]:
+async def _check_rung(rung: Rung, ladder: str, policy: Policy, pool: Connections) -> list[Sighting]:
     if not rung.enabled:
         return [Sighting("skipped", "disabled")]
     if isinstance(rung, ServerRung):
-        return await _servers(rung, policy, session)
+        return await _servers(rung, policy, pool)
     if isinstance(rung, LocalRung):
         return [await asyncio.to_thread(_local, rung)]
     if isinstance(rung, CacheRung):
@@ -61,7 +59,7 @@ async def _look_at(rung: Rung, ladder: str, policy: Policy, session: aiohttp.Cli
     return [Sighting("ok", "a fixed answer")]
 
 
-async def _servers(rung: ServerRung, policy: Policy, session: aiohttp.ClientSession) -> list[Sighting]:
+async def _servers(rung: ServerRung, policy: Policy, pool: Connections) -> list[Sighting]:
     urls, missing = list(rung.url), "it has no URL, so it is down"
     if rung.discover:
         found = await _discover(rung.discover)
@@ -69,8 +67,8 @@ async def _servers(rung: ServerRung, policy: Policy, session: aiohttp.ClientSess
         missing = found.problem or found.explanation or "discovery found no server"
     elif rung.nodes and not urls:
         return [Sighting("skipped", "it has no URL until `ladder render` gives it pods")]
-    looks = [_server(rung, policy, Caller(Upstream.of(rung, url), session)) for url in urls]
-    return await asyncio.gather(*looks) or [Sighting("failed", missing)]
+    checks = [_server(rung, policy, Caller(Upstream.of(rung, url), pool)) for url in urls]
+    return await asyncio.gather(*checks) or [Sighting("failed", missing)]
 
 
 async def _discover(config: Discover) -> Found:

@@ -12,6 +12,7 @@ from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.vllm import Vllm
 
 _CANARY_PROMPT_TOKENS, _CANARY_TOKENS = 4, 1
+_ROUNDING = 1e-6  # so that a canary that is due at a probe's moment is not put off to the next
 
 
 class Prober:
@@ -22,8 +23,8 @@ class Prober:
         self.endpoint, self.server = endpoint, server
         self._clock, self._settled = clock, settled
         self._canary: Job[Client] | None = None
-        self._canary_started = 0.0
-        self._timeouts = 0
+        self._canary_started = self._canary_due = 0.0
+        self._timeouts = self._failures = 0
         self._is_probing = False
         stand_in = server.stand_in
         if stand_in.is_opaque:
@@ -32,7 +33,7 @@ class Prober:
             context = stand_in.profile.context_tokens
             endpoint.description = Description("vllm", stand_in.model, Vllm.traits, context)
         if server.accepts:
-            endpoint.health.start_up()
+            endpoint.health.start_up()  # a simulated server that accepts would pass a first canary too
         self._tick()
 
     def _tick(self) -> None:
@@ -49,10 +50,10 @@ class Prober:
             engine = server.engine
             load = Load(engine.running, engine.waiting, engine.kv_usage, engine.generation_tokens_total)
             endpoint.capacity.report(load, now)
-        patience = None if server.stand_in.is_opaque else probes.engine_check_seconds(endpoint, now)
-        if patience and server.condition.state is State.HUNG:
+        timeout = None if server.stand_in.is_opaque else probes.engine_check_seconds(endpoint, now)
+        if timeout and server.condition.state is State.HUNG:
             self._is_probing = True
-            self._clock.after(2 * patience, self._end_engine_check, now)  # a lost probe is repeated once
+            self._clock.after(2 * timeout, self._end_engine_check, now)  # a lost probe is repeated once
         else:
             self._judge_probe(Result.PASSED if server.accepts else Result.REFUSED, now)
 
@@ -66,15 +67,16 @@ class Prober:
 
     def check(self) -> None:
         """Send a canary, if one is called for."""
-        if self._canary or not probes.wants_canary(self.endpoint, self._clock.now):
+        now = self._clock.now
+        if self._canary or now < self._canary_due - _ROUNDING or not probes.wants_canary(self.endpoint, now):
             return
         self.endpoint.suspect, self._canary_started = False, self._clock.now
         self.endpoint.capacity.canary_started()
         if not self.server.accepts:
-            self._judge(Result.FAILED)
+            self._judge(Result.REFUSED)
             return
         self._canary = self.server.submit(_CANARY_PROMPT_TOKENS, _CANARY_TOKENS, self)
-        self._clock.after(probes.canary_patience(self.endpoint, self._timeouts), self._time_out, self._canary)
+        self._clock.after(probes.canary_timeout(self.endpoint, self._timeouts), self._time_out, self._canary)
 
     def first_token(self) -> None:
         pass
@@ -94,6 +96,8 @@ class Prober:
     def _judge(self, result: Result) -> None:
         self._canary = None
         self._timeouts = self._timeouts + 1 if result is Result.LOST else 0
+        self._failures = self._failures + 1 if result is Result.FAILED else 0
+        self._canary_due = self._canary_started + probes.canary_gap(self.endpoint, self._failures)
         self.endpoint.capacity.canary_ended()
         hung = probes.judge_canary(self.endpoint, result, "canary failed", self._canary_started, self._clock.now)
         self._settled(self, hung)

@@ -56,7 +56,7 @@ class Attempt(Leg):
             return
         self.abandon()
         if reason is not Reason.FULL:
-            self.endpoint.suspect = True
+            probes.suspect(self.endpoint, self.router.clock.now)
             self.router.probers[self.endpoint].check()
         self.walk.go_on(self.endpoint, reason)
 

@@ -27,6 +27,17 @@ class Deadlines(Struct, frozen=True):
 
 
 class Endpoint:
+    """Health belongs to the endpoint, since each rung has its own key and model. Capacity is shared by URL.
+
+    It can take a request that fits it (`misfit`) unless it is full (`has_room`), which it is:
+
+    - for a while after an overload error, or while its KV cache is nearly full;
+    - while a canary is stuck in its queue and it has shown no sign of life since;
+    - at its limit of requests, which is lower while it warms up;
+    - on a CPU, when the request could not finish in time beside the others;
+    - when a new request would queue there for longer than `max_queue_seconds`.
+    """
+
     def __init__(
         self, url: str, config: ServerRung | LocalRung, timings: Timings, health: Health, capacity: Capacity
     ) -> None:
@@ -106,7 +117,9 @@ class Endpoint:
             return False
         limit = self.limit
         if limit is None and capacity.load.waiting is None and _is_buffered(need):
-            limit = self.traits.blind_cap
+            limit = self.traits.default_limit
+        if (step := self.health.warm_up_limit(now)) and self._starts_cold:
+            limit = min(limit or step, step)
         if limit is not None and capacity.is_at_limit(limit):
             return False
         if self.is_cpu and capacity.flights and not self._finishes_in_time(need, alone=False):
@@ -131,6 +144,7 @@ class Endpoint:
             first_token_deadline=now + self.deadlines(need).first_token,
         )
         self.in_flight += 1
+        self.health.has_served = True
         self.capacity.admit(flight)
         return flight
 
@@ -142,6 +156,12 @@ class Endpoint:
         """The server said that it is overloaded."""
         least, unstated, most = COOL_OFF_SECONDS
         self.full_until = now + (unstated if retry_after is None else min(max(retry_after, least), most))
+
+    @property
+    def _starts_cold(self) -> bool:
+        """A server that was failing, or a new pod. A hosted API is warm, as is a working server that the file adds."""
+        is_discovered = isinstance(self.config, ServerRung) and self.config.discover is not None
+        return (self.health.has_failed or is_discovered) and not self.is_hosted
 
     def _finishes_in_time(self, need: Need, alone: bool) -> bool:
         load, deadlines = self.capacity.load, self.deadlines(need)

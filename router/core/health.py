@@ -1,13 +1,13 @@
-"""How an endpoint falls and climbs.
+"""How an endpoint falls, climbs and warms up."""
 
-A fall is never delayed. A climb needs a canary and then a streak of good probes, which grows while a rung flaps.
-"""
-
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
 FLAP_WINDOW_SECONDS = 60.0
 MAX_DAMPING = 8
+WARM_UP_LIMITS, WARM_UP_STEP_SECONDS = (4, 8, 16, 32, 64, 128), 1.5
+WARM_UP_RESTART_SECONDS = 30.0  # after this, a steady trickle of errors cannot keep a server at its first steps
 
 
 class State(StrEnum):
@@ -21,39 +21,55 @@ class State(StrEnum):
 
 @dataclass(slots=True)
 class Damper:
-    """The streak that a rung's endpoints owe before they climb."""
+    """How many good probes in a row a rung's endpoints need before they climb.
+
+    It starts at `hysteresis`. A fall within a minute of a climb doubles it, up to eight times. A minute up resets it.
+    """
 
     hysteresis: int
     _factor: int = 1
     _climbed_at: float | None = None
 
     def streak_owed(self, now: float) -> int:
-        self._forgive(now)
+        self._reset_if_stable(now)
         return self.hysteresis * self._factor
 
     def climbed(self, now: float) -> None:
-        self._forgive(now)
+        self._reset_if_stable(now)
         self._climbed_at = now
 
     def fell(self, now: float) -> None:
-        self._forgive(now)
+        self._reset_if_stable(now)
         if self._climbed_at is not None:
             self._factor = min(self._factor * 2, MAX_DAMPING)
             self._climbed_at = None
 
-    def _forgive(self, now: float) -> None:
+    def _reset_if_stable(self, now: float) -> None:
         if self._climbed_at is not None and now - self._climbed_at >= FLAP_WINDOW_SECONDS:
             self._factor, self._climbed_at = 1, None
 
 
 @dataclass(slots=True)
 class Health:
+    """One endpoint's state.
+
+        DOWN        -> RECOVERING   a probe passes, and then a canary
+        RECOVERING  -> UP           the damper's number of good probes in a row
+        any         -> DOWN         one failure, which nothing delays
+        DOWN        -> UP           only in the router's first round of probes
+
+    A server that has come back is cold, and takes its load in steps: see `warm_up_limit`.
+    """
+
     damper: Damper
     state: State = State.DOWN
     streak: int = 0
     falls: int = 0
     reachable: bool = False  # the latest probe passed
-    cold_since: float | None = None  # when it last came back, which starts its ramp
+    has_failed: bool = False  # false for a server that was well from the first time that it was probed
+    has_served: bool = False  # it has been given a request since it came back
+    cold_since: float | None = None  # when its warm-up began
+    _climbed_at: float = -math.inf
 
     def start_up(self) -> None:
         """The router's first round of probes found it well, so no streak is owed."""
@@ -65,6 +81,7 @@ class Health:
         if self.state is not State.DOWN:
             self.falls += 1
         self.state, self.streak, self.reachable = State.DOWN, 0, False
+        self.has_failed, self.has_served = True, False
 
     def probe_passed(self, now: float) -> None:
         self.reachable = True
@@ -75,9 +92,24 @@ class Health:
     def canary_passed(self, now: float) -> None:
         if self.state is State.DOWN and self.reachable:
             self.state, self.streak, self.cold_since = State.RECOVERING, 0, now
+            self._climbed_at = now
             self._climb_if_due(now)
+
+    def warm_up_limit(self, now: float) -> int | None:
+        """The most requests that a server that has come back may hold for now, or None once it is warm."""
+        if self.cold_since is None:
+            return None
+        step = int(max(0, now - self.cold_since) / WARM_UP_STEP_SECONDS)
+        return WARM_UP_LIMITS[step] if step < len(WARM_UP_LIMITS) else None
+
+    def request_failed(self, now: float) -> None:
+        """A failure during the warm-up sends it back to the first step, and so sends new requests lower at once."""
+        if self.warm_up_limit(now) and now - self._climbed_at < WARM_UP_RESTART_SECONDS:
+            self.cold_since = now
 
     def _climb_if_due(self, now: float) -> None:
         if self.streak >= self.damper.streak_owed(now):
-            self.state, self.cold_since = State.UP, now
+            self.state, self._climbed_at = State.UP, now
+            if not self.has_served:  # otherwise its warm-up is already under way
+                self.cold_since = now
             self.damper.climbed(now)

@@ -15,6 +15,8 @@ from fallback_ladder.router.core.endpoint import SLOW_FACTOR, Endpoint
 from fallback_ladder.router.core.health import State
 
 ENGINE_CHECK_SHARE = 0.4  # of the probe timeout, so that a check and its repeat both fit in it
+REJECTION_CANARY_SECONDS = 5.0  # the least time between canaries that clients' invalid requests cause
+_CANARY_GAP_SECONDS, _MOST_GAP_DOUBLINGS = 1.0, 5
 
 
 class Result(Enum):
@@ -28,6 +30,20 @@ class Result(Enum):
 def wants_probes(endpoint: Endpoint) -> bool:
     """A hosted API is left alone while it works."""
     return not (endpoint.is_hosted and endpoint.health.state is State.UP)
+
+
+def wants_first_canary(endpoint: Endpoint) -> bool:
+    """Whether a passed probe is too little to start on: a list of models proves neither our key nor our account."""
+    description = endpoint.description
+    return description is not None and (description.engine == "openai" or not description.is_listed)
+
+
+def judge_first_canary(endpoint: Endpoint, result: Result, problem: str, now: float) -> None:
+    """A slow or busy server starts up, as its probe said. It may only be loading its model."""
+    if result in (Result.FAILED, Result.REFUSED):
+        fall(endpoint, problem, now)
+    else:
+        endpoint.health.start_up()
 
 
 def engine_check_seconds(endpoint: Endpoint, now: float) -> float | None:
@@ -54,6 +70,12 @@ def fall(endpoint: Endpoint, problem: str, now: float) -> None:
     endpoint.problem, endpoint.suspect, endpoint.blocked_since = problem, False, None
 
 
+def suspect(endpoint: Endpoint, now: float) -> None:
+    """A request failed here. That may be the request's own fault, so a canary decides about the endpoint."""
+    endpoint.suspect = True
+    endpoint.health.request_failed(now)
+
+
 def judge_probe(endpoint: Endpoint, result: Result, problem: str, started: float, now: float) -> None:
     if result in (Result.PASSED, Result.BUSY):
         endpoint.health.probe_passed(now)
@@ -73,13 +95,19 @@ def is_silent(endpoint: Endpoint, now: float) -> bool:
     return now - endpoint.capacity.quiet_since >= endpoint.timings.probe_timeout_seconds
 
 
-def canary_patience(endpoint: Endpoint, timeouts_in_a_row: int) -> float:
+def canary_gap(endpoint: Endpoint, failures_in_a_row: int) -> float:
+    """The least seconds from one canary to the next. A hosted API that keeps failing them is asked ever less often."""
+    gap = min(endpoint.timings.probe_interval_seconds, _CANARY_GAP_SECONDS)
+    return gap * 2.0 ** min(failures_in_a_row, _MOST_GAP_DOUBLINGS) if endpoint.is_hosted else gap
+
+
+def canary_timeout(endpoint: Endpoint, timeouts_in_a_row: int) -> float:
     """Seconds to wait. A server that is down gets longer each time, since it may be loading its model."""
     timings = endpoint.timings
-    patience = timings.probe_timeout_seconds * (SLOW_FACTOR if endpoint.is_cpu else 1)
+    timeout = timings.probe_timeout_seconds * (SLOW_FACTOR if endpoint.is_cpu else 1)
     if endpoint.health.state is not State.DOWN or endpoint.in_flight:
-        return patience
-    return min(patience * 2.0 ** min(timeouts_in_a_row, 16), max(patience, timings.first_token_timeout_seconds))
+        return timeout
+    return min(timeout * 2.0 ** min(timeouts_in_a_row, 16), max(timeout, timings.first_token_timeout_seconds))
 
 
 def judge_canary(endpoint: Endpoint, result: Result, problem: str, started: float, now: float) -> bool:

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import aiohttp
-
 from fallback_ladder.router.clock import Clock
 from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.endpoint import Endpoint
@@ -20,11 +18,10 @@ from fallback_ladder.rungs.engines.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description
 from fallback_ladder.rungs.engines.identify import ENGINES, describe
 from fallback_ladder.rungs.transport.failure import Failure, Kind
-from fallback_ladder.rungs.transport.pools import Pools
+from fallback_ladder.rungs.transport.pools import Connections, Pools
 from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 
 _DESCRIBE_SECONDS = 30.0  # a server can change its model or context without ever being down
-_CANARY_GAP_SECONDS = 1.0
 _LONGEST_QUOTE = 200
 _CANARY_RESULTS = {Kind.TIMEOUT: Result.LOST, Kind.OVERLOADED: Result.BUSY, Kind.REFUSED: Result.REFUSED}
 _PROBE_RESULTS = _CANARY_RESULTS | {Kind.BROKEN: Result.LOST}
@@ -44,43 +41,70 @@ class ProberContext:
 
 
 class Prober:
+    """Makes the router's own calls to one endpoint.
+
+    - Health and load are read in separate loops, so that a slow metrics page never makes a server fall.
+    - When several rungs name one URL, each checks health with its own key, and only one reads the load.
+    - At most one canary is in flight, on a new connection.
+    - A call that fails because the router itself is out of files changes nothing.
+    """
+
     def __init__(self, endpoint: Endpoint, server: Upstream, context: ProberContext, is_first_round: bool) -> None:
         self.endpoint, self.server = endpoint, server
         self.clock, self.pools = context.clock, context.pools
         self.neighbours = [self]  # every prober of this URL
-        self.probed = asyncio.Event()
+        self.probed = asyncio.Event()  # set after the first probe
         self._context = context
-        self._description: Description | None = None  # since its last fall
+        self._description: Description | None = None  # None until the server is asked again, as after a fall
         self._described_at = -math.inf
         self._has_engine_check = True  # until the server shows otherwise
-        self._noted: tuple[State, str | None] | None = None
+        self._reported: tuple[State, str | None] | None = None
         self._canary: asyncio.Task[None] | None = None
         self._canary_due = -math.inf
-        self._canary_timeouts = 0
+        self._canary_timeouts = self._canary_failures = 0  # in a row
+        self._rejection_canary_due = -math.inf
+        self._was_canary_rejected = False
         self._is_first_round = is_first_round
         self._loops = [asyncio.create_task(self._repeat(step)) for step in (self._probe, self._read_load)]
 
     def use(self, server: Upstream) -> None:
         if server != self.server:
             self.server, self._description = server, None
+            self._canary_due, self._canary_failures = -math.inf, 0
+            if self.endpoint.health.state is not State.DOWN and probes.wants_first_canary(self.endpoint):
+                self.endpoint.suspect = True  # nothing else would test a new key
 
     def tick(self, now: float) -> None:
         if self._loops and not self._canary and now >= self._canary_due and probes.wants_canary(self.endpoint, now):
-            self._canary = asyncio.create_task(self._test())
+            self._canary = asyncio.create_task(self._run_canary())
 
     def suspect(self, failure: Failure) -> None:
         """A request failed here, which may be its own fault."""
-        self.endpoint.suspect = True
+        probes.suspect(self.endpoint, self.clock.now())
         if failure.kind is Kind.MISCONFIGURED:
             self.endpoint.problem, self._description = failure.summary, None
-            self._note()
+            self._report_change()
         self.tick(self.clock.now())
+
+    async def rejects_everything(self) -> bool:
+        """A request got a 400 here. Returns whether a canary gets one too, as from a suspended account.
+
+        If so, the endpoint is down. Requests that ask together share one canary, and for a few seconds its result
+        stands, so a flood of invalid requests costs the server little.
+        """
+        now = self.clock.now()
+        if self._loops and not self._canary and now >= self._rejection_canary_due:
+            self._rejection_canary_due = now + probes.REJECTION_CANARY_SECONDS
+            self._canary = asyncio.create_task(self._run_canary())
+        if self._canary:
+            await asyncio.wait([self._canary], timeout=self.endpoint.timings.probe_timeout_seconds)
+        return self._was_canary_rejected
 
     def fall(self, problem: str) -> None:
         """Nothing at this URL works, whichever rung names it."""
         for prober in self.neighbours:
             probes.fall(prober.endpoint, problem, self.clock.now())
-            prober._note()
+            prober._report_change()
 
     def stop(self) -> list[asyncio.Task[None]]:
         tasks, self._loops = [*self._loops, *filter(None, [self._canary])], []
@@ -101,21 +125,32 @@ class Prober:
         endpoint, started = self.endpoint, self.clock.now()
         if not probes.wants_probes(endpoint):
             return
-        patience = endpoint.timings.probe_timeout_seconds
+        timeout = endpoint.timings.probe_timeout_seconds
         check = partial(self._check, probes.engine_check_seconds(endpoint, started))
-        failure = await self._call(check, self.pools.probes, patience)
+        failure = await self._call(check, self.pools.probes, timeout)
         if probes.needs_repeat(endpoint, _result(failure, _PROBE_RESULTS)):
-            failure = await self._call(check, self.pools.fresh, patience)
+            failure = await self._call(check, self.pools.fresh, timeout)
         result = _result(failure, _PROBE_RESULTS)
-        if self._is_first_round and result in (Result.PASSED, Result.BUSY) and endpoint.model:
-            endpoint.health.start_up()
-            await self._read_load()
-        elif not (failure and failure.kind is Kind.OURS):
+        if failure and failure.kind is Kind.OURS:
+            if endpoint.health.state is State.DOWN:
+                endpoint.problem = endpoint.problem or f"it could not be probed: {failure.summary}"
+        elif self._is_first_round and result in (Result.PASSED, Result.BUSY) and endpoint.model:
+            self._is_first_round = False
+            await self._start_up()
+        else:
+            self._is_first_round = False
             probes.judge_probe(endpoint, result, self._explain("probe", failure), started, self.clock.now())
-        self._is_first_round = False
-        self._note()
+        self._report_change()
         self.probed.set()
         self.tick(self.clock.now())
+
+    async def _start_up(self) -> None:
+        """The first probe has passed."""
+        self.endpoint.problem = None
+        failure = await self._send_canary(may_repeat=True) if probes.wants_first_canary(self.endpoint) else None
+        result = Result.PASSED if failure and failure.kind is Kind.OURS else _result(failure, _CANARY_RESULTS)
+        probes.judge_first_canary(self.endpoint, result, self._explain("canary", failure), self.clock.now())
+        await self._read_load()
 
     async def _check(self, engine_seconds: float | None, caller: Caller) -> None:
         engine = ENGINES[(await self._describe(caller)).engine]
@@ -135,7 +170,6 @@ class Prober:
         return description
 
     async def _read_load(self) -> None:
-        """Apart from the health probe, so that a slow metrics page never makes a server fall."""
         endpoint = self.endpoint
 
         async def read(caller: Caller) -> None:
@@ -148,21 +182,25 @@ class Prober:
         if self is next((prober for prober in readers if not prober.endpoint.is_balanced), None):
             await self._call(read, self.pools.probes, endpoint.timings.probe_timeout_seconds)
 
-    async def _test(self) -> None:
+    async def _run_canary(self) -> None:
         endpoint, started = self.endpoint, self.clock.now()
         endpoint.suspect = False
         endpoint.capacity.canary_started()
         try:
-            patience = probes.canary_patience(endpoint, self._canary_timeouts)
-            failure = await self._call(self._generate, self.pools.fresh, patience)
-            if failure and endpoint.is_balanced and endpoint.health.state is not State.DOWN:
-                failure = await self._call(self._generate, self.pools.fresh, patience)
+            failure = await self._send_canary(may_repeat=endpoint.health.state is not State.DOWN)
             if not (failure and failure.kind is Kind.OURS):
                 self._judge_canary(failure, started)
         finally:
             endpoint.capacity.canary_ended()
-            gap = min(endpoint.timings.probe_interval_seconds, _CANARY_GAP_SECONDS)
-            self._canary, self._canary_due = None, started + gap
+            self._canary, self._canary_due = None, started + probes.canary_gap(endpoint, self._canary_failures)
+
+    async def _send_canary(self, may_repeat: bool) -> Failure | None:
+        """Behind a balancer a failure is tried again, since the next connection may reach another server."""
+        timeout = probes.canary_timeout(self.endpoint, self._canary_timeouts)
+        failure = await self._call(self._generate, self.pools.fresh, timeout)
+        if failure and may_repeat and self.endpoint.is_balanced:
+            failure = await self._call(self._generate, self.pools.fresh, timeout)
+        return failure
 
     async def _generate(self, caller: Caller) -> None:
         await send_canary(caller, await self._describe(caller))
@@ -171,17 +209,19 @@ class Prober:
     def _judge_canary(self, failure: Failure | None, started: float) -> None:
         result, problem = _result(failure, _CANARY_RESULTS), self._explain("canary", failure)
         self._canary_timeouts = self._canary_timeouts + 1 if result is Result.LOST else 0
+        self._canary_failures = self._canary_failures + 1 if result is Result.FAILED else 0
+        self._was_canary_rejected = failure is not None and failure.kind in (Kind.REJECTED, Kind.MISCONFIGURED)
         if probes.judge_canary(self.endpoint, result, problem, started, self.clock.now()):
             self.fall(problem)
             self._context.on_hang(self.endpoint.url)
-        self._note()
+        self._report_change()
 
     async def _call(
-        self, call: Callable[[Caller], Awaitable[Any]], session: aiohttp.ClientSession, seconds: float
+        self, call: Callable[[Caller], Awaitable[Any]], pool: Connections, seconds: float
     ) -> Failure | None:
         try:
             async with self.clock.timeout(seconds):
-                await call(Caller(self.server, session))
+                await call(Caller(self.server, pool))
         except TimeoutError:
             return Failure(Kind.TIMEOUT, f"no answer in {seconds:g} s")
         except Failure as failure:
@@ -192,19 +232,19 @@ class Prober:
         return None
 
     def _explain(self, call: str, failure: Failure | None) -> str:
-        """The router's own calls hold no one's prompt, so the server's words may be shown."""
+        """The problem as status shows it. It may quote the server, since a probe holds no client's prompt."""
         if failure is None:
             return ""
         scrub = self._context.scrub
         quote = " ".join(scrub(failure.error.message).split())[:_LONGEST_QUOTE] if failure.error else ""
         return f"{call} failed: {scrub(failure.summary)}" + (f" ({quote})" if quote else "")
 
-    def _note(self) -> None:
+    def _report_change(self) -> None:
         health = self.endpoint.health
         if health.state is State.DOWN and not health.reachable:
             self._description, self._has_engine_check = None, True
-        if self._noted != (noted := (health.state, self.endpoint.problem)):
-            self._noted = noted
+        if self._reported != (current := (health.state, self.endpoint.problem)):
+            self._reported = current
             self._context.on_change()
 
 

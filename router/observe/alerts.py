@@ -3,31 +3,37 @@
 import asyncio
 import html
 
-import aiohttp
+import httpx2
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from fallback_ladder.router.observe.journal import Journal
 from fallback_ladder.router.observe.view import Json
 from fallback_ladder.rungs.config import Policy
+from fallback_ladder.rungs.transport.pools import trusted
 
 _TRIES, _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 10, 0.5, 60
-_TIMEOUT = aiohttp.ClientTimeout(total=10)
-_LAST_CHANCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 10
+_SHUTDOWN_SECONDS = 1.0
 
 
 class _Undelivered(Exception):
     """Its text never holds the URL, which is a secret."""
 
-    def __init__(self, why: str, may_pass: bool = True) -> None:
+    def __init__(self, why: str, is_temporary: bool = True) -> None:
         super().__init__(why)
-        self.may_pass = may_pass
+        self.is_temporary = is_temporary
 
 
 class Alerts:
-    def __init__(self, session: aiohttp.ClientSession, journal: Journal) -> None:
-        self._session, self._journal = session, journal
+    """A ladder's messages are delivered in order, so that an all-clear never overtakes its alert.
+
+    Each is tried up to ten times, in the background. One that cannot be delivered is logged.
+    """
+
+    def __init__(self, _: object, journal: Journal) -> None:
+        self._journal = journal
         self._deliveries: set[asyncio.Task[None]] = set()
-        self._turns: dict[str, asyncio.Lock] = {}  # an all-clear must not overtake its alert
+        self._locks: dict[str, asyncio.Lock] = {}  # by ladder
 
     def announce(self, name: str, ladder: Json, policy: Policy, raised: bool) -> None:
         text = describe(name, ladder, raised)
@@ -39,20 +45,20 @@ class Alerts:
 
     async def close(self) -> None:
         if self._deliveries:
-            _, late = await asyncio.wait(self._deliveries, timeout=_LAST_CHANCE_SECONDS)
+            _, late = await asyncio.wait(self._deliveries, timeout=_SHUTDOWN_SECONDS)
             for task in late:
                 task.cancel()
             await asyncio.gather(*late, return_exceptions=True)
 
     async def _deliver(self, ladder: str, url: str, text: str) -> None:
         retrying = AsyncRetrying(
-            retry=retry_if_exception(lambda error: isinstance(error, _Undelivered) and error.may_pass),
+            retry=retry_if_exception(lambda error: isinstance(error, _Undelivered) and error.is_temporary),
             stop=stop_after_attempt(_TRIES),
             wait=wait_exponential(_FIRST_WAIT_SECONDS, max=_LONGEST_WAIT_SECONDS),
             reraise=True,
         )
         try:
-            async with self._turns.setdefault(ladder, asyncio.Lock()):
+            async with self._locks.setdefault(ladder, asyncio.Lock()):
                 await retrying(self._post, url, text)
         except _Undelivered as error:
             self._journal.note("webhook_failed", ladder=ladder, reason=str(error))
@@ -63,12 +69,16 @@ class Alerts:
     async def _post(self, url: str, text: str) -> None:
         message = {"text": html.escape(text, quote=False)}  # Slack reads <...> as a link or a mention
         try:
-            async with self._session.post(url, json=message, timeout=_TIMEOUT, allow_redirects=False) as response:
-                status = response.status
-        except (aiohttp.ClientError, OSError) as error:
+            request = httpx2.Request("POST", url, json=message, headers={"user-agent": "fallback-ladder"})
+            if request.url.userinfo:
+                request = next(httpx2.BasicAuth(request.url.username, request.url.password).auth_flow(request))
+            # A bare transport, since httpx2's client would log the URL.
+            async with asyncio.timeout(_TIMEOUT_SECONDS), httpx2.AsyncHTTPTransport(verify=trusted()) as transport:
+                status = (await transport.handle_async_request(request)).status_code
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
             raise _Undelivered(type(error).__name__) from None
         if not 200 <= status < 300:
-            raise _Undelivered(f"HTTP {status}", may_pass=status >= 500 or status in (408, 429))
+            raise _Undelivered(f"HTTP {status}", is_temporary=status >= 500 or status in (408, 429))
 
 
 def describe(name: str, ladder: Json, raised: bool) -> str:
@@ -77,7 +87,7 @@ def describe(name: str, ladder: Json, raised: bool) -> str:
     if not raised:
         return f"{subject} has recovered, and is serving from {ladder['rung']}."
     serving = f"is serving from {ladder['rung']}" if ladder["rung"] else "has no rung to serve from"
-    unwell = [
+    problems = [
         f"{rung['name']} is {rung['state']}: {rung['reason']}" for rung in ladder["rungs"] if rung["state"] != "up"
     ]
-    return "\n".join([f"{subject} has been degraded for {ladder['degraded_seconds']:.0f} s, and {serving}.", *unwell])
+    return "\n".join([f"{subject} has been degraded for {ladder['degraded_seconds']:.0f} s, and {serving}.", *problems])

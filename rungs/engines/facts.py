@@ -11,8 +11,8 @@ class Traits:
     truncates: bool = False  # cuts an overlong prompt silently instead of refusing it
     one_choice: bool = False  # ignores `n`
     listens_while_draining: bool = False  # so once its port is closed, its open answers will never finish
-    blind_cap: int = 128  # whole requests in flight when the server reports no queue
-    slowest_prefill: float = 2000  # prompt tokens a second that a healthy server can be held to
+    default_limit: int = 128  # on requests that are not streamed, if the server reports no queue and has no limit
+    slowest_prefill: float = 2000  # the fewest prompt tokens a second that a healthy server is expected to read
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,7 @@ class Description:
     context_tokens: int | None = None
     slots: int | None = None
     simulated: bool = False
+    is_listed: bool = True  # the server gave its list of models
     is_guess: bool = False  # the context is only assumed, so it is worth asking again soon
 
 

@@ -1,12 +1,13 @@
 """Find out what kind of server a URL leads to, and what it serves."""
 
+from dataclasses import replace
 from typing import Any
 
 from fallback_ladder.rungs.codec import dig
 from fallback_ladder.rungs.engines.facts import Description
 from fallback_ladder.rungs.engines.llamacpp import LlamaCpp
 from fallback_ladder.rungs.engines.ollama import Ollama
-from fallback_ladder.rungs.engines.plain import Engine, is_absent
+from fallback_ladder.rungs.engines.plain import Engine, withholds_list
 from fallback_ladder.rungs.engines.sglang import Sglang
 from fallback_ladder.rungs.engines.tgi import Tgi
 from fallback_ladder.rungs.engines.vllm import Vllm
@@ -24,7 +25,8 @@ async def describe(caller: Caller, earlier: Description | None = None) -> Descri
     try:
         page = await caller.get(server.api("/models"))
     except Failure as failure:
-        if not (is_absent(failure) and server.model):
+        # A server that gave its list before and now refuses it no longer takes our key.
+        if not (server.model and withholds_list(failure)) or (earlier and earlier.is_listed):
             raise
         page = Page(b"", {})
     data = dig(page.json(), "data")
@@ -33,8 +35,8 @@ async def describe(caller: Caller, earlier: Description | None = None) -> Descri
     entry = _entry(entries, server.model, engine)
     model = server.model or entry["id"][:_LONGEST_NAME]
     context = earlier.context_tokens if earlier and not earlier.is_guess else None
-    listed = Description(engine.name, model, engine.traits, context, simulated="x-simulated" in page.headers)
-    return await engine.describe(caller, listed, entry)
+    listed = Description(engine.name, model, engine.traits, context, simulated=b"x-simulated" in page.headers)
+    return await engine.describe(caller, replace(listed, is_listed=bool(page.body)), entry)
 
 
 async def _detect(caller: Caller, entries: list[Any]) -> str:

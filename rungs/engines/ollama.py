@@ -11,7 +11,7 @@ _DEFAULT_CONTEXT = 4096
 
 class Ollama(SelfHosted):
     name = "ollama"
-    traits = Traits(truncates=True, one_choice=True, blind_cap=4, slowest_prefill=100)
+    traits = Traits(truncates=True, one_choice=True, default_limit=4, slowest_prefill=100)
     checks_model_name = True
     old_limit_name = True
     health_path = "/api/version"

@@ -26,7 +26,7 @@ class Engine:
         try:
             await caller.get(caller.server.api("/models"))
         except Failure as failure:
-            if not is_absent(failure):
+            if not (caller.server.model and withholds_list(failure)):
                 raise
 
     async def check_engine(self, caller: Caller, seconds: float) -> bool:
@@ -49,6 +49,11 @@ class SelfHosted(Engine):
             if not is_absent(failure):
                 raise
             await super().check(caller)  # a gateway may pass /v1 alone
+
+
+def withholds_list(failure: Failure) -> bool:
+    """Whether a server that answers /v1/models so may still answer completions, as for a key that may only generate."""
+    return failure.error is not None and failure.error.status in (400, 401, 403, 404, 405, 501)
 
 
 def is_absent(failure: Failure) -> bool:

@@ -1,19 +1,21 @@
-"""The HTTP/1.1 client that carries completions: httptools' parser on a bare transport.
+"""The HTTP/1.1 client for every call to a model server: httptools' parser on a bare asyncio transport.
 
-aiohttp makes every other call. Here its bookkeeping would be a fifth of the router's work. Failures are Failure.
+A general-purpose client costs several times as much CPU for each request; the benchmark's `savings` part measures it.
 """
 
 import asyncio
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import httptools
 
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
-_MAX_HEAD_BYTES = 2**16
-_BUFFER_BYTES = 2**17  # what a slow client can make the router hold, before the server is made to wait
-_FRAMING = (b"content-length", b"transfer-encoding")
+MAX_FRAMING_BYTES = 2**16  # of headers, trailers or chunk framing, with none of the body between them
+_BUFFER_BYTES = 2**17
+_ZLIB_ENCODINGS = (b"gzip", b"x-gzip", b"deflate")
+_ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS  # zlib's own flag for reading either header
 
 
 class Address(NamedTuple):
@@ -23,52 +25,67 @@ class Address(NamedTuple):
 
 
 class Connection(asyncio.Protocol):
-    """Carries one exchange at a time."""
+    """One socket, which carries one request and its response at a time.
 
-    def __init__(self, address: Address, tenant: str | None = None) -> None:
-        self.address, self.tenant, self.idle_since = address, tenant, 0.0
+    - `send` returns the status, and `read` then gives the body, decompressed, until it returns nothing.
+    - Every way of failing is raised as Failure, after whatever part of the body arrived before it.
+    - Once about 128 kB is unread, it stops reading, so that a slow client makes the server wait.
+    - Bytes that arrive when no request is open close it, since they could pass for the next request's answer.
+    - It has no timeouts. The caller cancels the wait, and must then close it.
+    """
+
+    def __init__(self, address: Address, tenant: str | None, on_stray_bytes: Callable[[Address], None]) -> None:
+        self.address, self.tenant = address, tenant
         self.status = 0
-        self.retry_after: str | None = None
+        self.headers: dict[bytes, bytes] = {}  # by lower-case name
         self.is_complete = True  # the whole response has arrived
+        self._on_stray_bytes = on_stray_bytes
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(cast(Any, self))
         self._unread = b""
-        self._head_bytes = 0
-        self._is_framed = self._is_full = False
+        self._framing_bytes = 0
+        self._inflater: zlib._Decompress | None = None
+        self._awaits_response = self._is_full = False
         self._keeps_alive = True
         self._failure: Failure | None = None
         self._reader: asyncio.Future[None] | None = None
 
     @property
-    def is_reusable(self) -> bool:
-        is_well = self.is_complete and self._keeps_alive and not (self._failure or self._is_full)
-        return is_well and not self._transport.is_closing() and not self._transport.get_write_buffer_size()
+    def retry_after(self) -> str | None:
+        return self.headers.get(b"retry-after", b"").decode("latin-1") or None
 
-    async def send(self, head: bytes, body: bytes) -> int:
-        """`head` lacks only its length and its blank line. Returns the response's status."""
-        self.status, self.retry_after, self._unread, self._head_bytes = 0, None, b"", 0
-        self.is_complete = self._is_framed = False
+    @property
+    def is_reusable(self) -> bool:
+        is_sound = self.is_complete and self._keeps_alive and not (self._failure or self._is_full)
+        return is_sound and not self._transport.is_closing() and not self._transport.get_write_buffer_size()
+
+    async def send(self, head: bytes, body: bytes | None) -> int:
+        """`head` is the request line and the headers, except content-length. Returns the response's status."""
+        self.status, self.headers, self.is_complete = 0, {}, False
+        self._unread, self._framing_bytes, self._inflater = b"", 0, None
+        request = head + b"\r\n" if body is None else b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)
         # The requests of one turn of the loop go out together, which wakes their servers less often.
-        self._loop.call_soon(self._write, b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
+        self._loop.call_soon(self._write, request)
         while not self.status:
-            await self._news()
+            await self._more_data()
         return self.status
 
     async def read(self) -> bytes:
         """Whatever has arrived of the body, or nothing at its end."""
+        if self._inflater:
+            return await self._read_compressed(self._inflater)
         while not (self._unread or self.is_complete):
-            await self._news()
+            await self._more_data()
         unread, self._unread = self._unread, b""
         if self._is_full:
-            self._is_full = False
-            self._resume()
+            self._make_room()
         return unread
 
     async def read_up_to(self, limit: int) -> bytes:
         """The body, or as much of it as shows that it is longer than `limit`."""
         parts, size = [], 0
-        while size <= limit and (self._unread or not self.is_complete):
-            parts.append(part := await self.read())
+        while size <= limit and (part := await self.read()):
+            parts.append(part)
             size += len(part)
         return b"".join(parts)
 
@@ -81,38 +98,68 @@ class Connection(asyncio.Protocol):
     def close(self) -> None:
         self._transport.abort()
 
+    async def _read_compressed(self, inflater: "zlib._Decompress") -> bytes:
+        """One buffer's worth at a time, with a turn of the loop between, since a little input can make a great deal."""
+        while True:
+            await asyncio.sleep(0)
+            if inflater.eof:  # gzip allows several members, one after another
+                inflater = self._inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
+            try:
+                text = inflater.decompress(self._unread, _BUFFER_BYTES)
+            except zlib.error:
+                raise self._fail(Kind.FAILED, "the reply is compressed, and cannot be decompressed") from None
+            self._unread = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            if self._is_full and not self._unread:
+                self._make_room()
+            if text or (self.is_complete and not self._unread):
+                return text
+            if not self._unread:
+                await self._more_data()
+
     def _write(self, request: bytes) -> None:
         if not self._transport.is_closing():
+            self._awaits_response = True
             self._transport.write(request)
+
+    def _make_room(self) -> None:
+        self._is_full = False
+        self._resume()
 
     def _resume(self) -> None:
         if not (self._is_full or self._transport.is_closing()):
             self._transport.resume_reading()
 
-    def _news(self) -> asyncio.Future[None]:
+    def _more_data(self) -> asyncio.Future[None]:
         if self._failure:
             raise self._failure
         self._reader = self._loop.create_future()
         return self._reader
 
-    def _fail(self, kind: Kind, summary: str) -> None:
+    def _fail(self, kind: Kind, summary: str) -> Failure:
         self._failure = self._failure or Failure(kind, summary)
         self.close()
+        return self._failure
 
-    # What follows is called by the loop and by the parser.
+    def _reject_stray_bytes(self) -> None:
+        self._on_stray_bytes(self.address)
+        self._fail(Kind.BROKEN, "the server sent bytes that answer no request")
+
+    # The event loop calls these three.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        self._framing_bytes += len(data)  # `on_body` resets it
         try:
-            self._parser.feed_data(data)
+            if self._awaits_response:
+                self._parser.feed_data(data)
+            else:
+                self._reject_stray_bytes()
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._fail(Kind.FAILED, "the reply is not HTTP")
-        if not self.status:
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                self._fail(Kind.FAILED, "the reply's headers are too long")
+        if self._framing_bytes > MAX_FRAMING_BYTES:
+            self._fail(Kind.FAILED, f"the reply's {'trailers' if self.status else 'headers'} are too long")
         elif len(self._unread) > _BUFFER_BYTES and not (self._is_full or self._failure):
             self._is_full = True
             self._transport.pause_reading()
@@ -120,32 +167,43 @@ class Connection(asyncio.Protocol):
             self._reader.set_result(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self.status and not (self._is_framed or exc or self._failure):
+        is_framed = b"content-length" in self.headers or b"transfer-encoding" in self.headers
+        if self.status and not (is_framed or exc or self._failure):
             self.is_complete = True  # a body with no stated length ends with its connection
         self._failure = self._failure or Failure(Kind.BROKEN, "the connection was lost")
         if self._reader and not self._reader.done():
             self._reader.set_result(None)
 
+    # The parser calls the rest. An exception stops it.
+
     def on_message_begin(self) -> None:
         if self.is_complete:
-            raise ValueError("nothing was asked")  # it must not pass for the next request's answer
+            self._reject_stray_bytes()
+            raise ValueError("a second response to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        name = name.lower()
-        if name in _FRAMING:
-            self._is_framed = True
-        elif name == b"retry-after":
-            self.retry_after = value.decode("latin-1")
+        if not self.status:  # after the status, it is a trailer
+            self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
-            self.status, self._keeps_alive = status, self._parser.should_keep_alive()
+        if (status := self._parser.get_status_code()) < 200:
+            return
+        # The router asks for no compression, but some gateways compress all the same.
+        if encoding := self.headers.get(b"content-encoding"):
+            encoding = encoding.strip().lower()
+            if encoding in _ZLIB_ENCODINGS:
+                self._inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
+            elif encoding in (b"br", b"zstd"):
+                raise self._fail(Kind.FAILED, f"the reply is compressed with {encoding.decode()}; only gzip is read")
+        self.status, self._keeps_alive = status, self._parser.should_keep_alive()
 
     def on_body(self, part: bytes) -> None:
         self._unread += part
+        self._framing_bytes = 0
 
     def on_message_complete(self) -> None:
-        self.is_complete = bool(self.status)
+        if self.status:  # not an interim response, such as 100 Continue
+            self.is_complete, self._awaits_response = True, False
 
 
 def header_lines(headers: Mapping[str, str]) -> bytes:

@@ -2,20 +2,19 @@
 
 import errno
 import math
+import os
 import re
+import resource
 import socket
 import ssl
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 from typing import Any
 
-import aiohttp
-
 from fallback_ladder.rungs.codec import loads
-
-CONNECTION_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 _TOO_LONG = re.compile(
     r"maximum context length|context_length_exceeded|exceed_context_size|exceeds the (available )?context"
@@ -28,6 +27,10 @@ _OVERLOADED = re.compile(
     r"|Context size has been exceeded",
     re.IGNORECASE,
 )
+# Some hosted APIs report an empty account as 429, though waiting does not help.
+_OUT_OF_CREDIT = re.compile(
+    r"insufficient.?(quota|balance|credit|funds)|billing_|exceeded_current_quota", re.IGNORECASE
+)
 _OUR_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 
@@ -35,18 +38,18 @@ class Kind(Enum):
     REFUSED = auto()  # nothing takes connections there
     BROKEN = auto()  # the connection was lost
     TIMEOUT = auto()
-    FAILED = auto()  # an error, or an answer that is none
-    MISCONFIGURED = auto()  # the router's key, model name or URL is wrong
+    FAILED = auto()  # an error, or a reply that holds no answer
+    MISCONFIGURED = auto()  # the router's key, account, model name or URL is wrong
     OVERLOADED = auto()
     TOO_LONG = auto()
     REJECTED = auto()  # the request is at fault, or asks more than this server can do
-    OURS = auto()  # the router's own machine ran short
+    OURS = auto()  # the router itself ran out of files or memory
     MOVED = auto()  # the router took the request out of the server's queue
 
 
 @dataclass(frozen=True, slots=True)
 class ServerError:
-    """A server's error, whichever of the three shapes it came in. It may quote a prompt or a key."""
+    """The fields of a server's error body. They may quote a prompt or a key."""
 
     status: int
     message: str
@@ -56,7 +59,7 @@ class ServerError:
 
 
 class Failure(Exception):
-    """`summary` holds none of the server's text, so it is safe to log."""
+    """A call that went wrong. `summary` holds none of the server's text, so it is safe to log; `error` is not."""
 
     def __init__(
         self, kind: Kind, summary: str, error: ServerError | None = None, retry_after: float | None = None
@@ -65,31 +68,41 @@ class Failure(Exception):
         self.kind, self.summary, self.error, self.retry_after = kind, summary, error, retry_after
 
 
-def from_connection(error: Exception) -> Failure:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return from_failed_connect(error.certificate_error)
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return from_failed_connect(error.os_error)
-    if isinstance(error, aiohttp.ClientResponseError):
-        return Failure(Kind.FAILED, "the reply is not HTTP")
-    return Failure(Kind.BROKEN, "the connection was lost")
-
-
 def from_failed_connect(cause: Exception) -> Failure:
+    number = getattr(cause, "errno", None)
+    # A name lookup or a certificate check that could open no file reports a bad name or a bad certificate.
+    may_hide_shortage = number is None or isinstance(cause, socket.gaierror | ssl.SSLError)
+    if (shortage := _shortage_now() if may_hide_shortage else number) in _OUR_SHORTAGES:
+        return _from_shortage(shortage)
     if isinstance(cause, ssl.SSLError):
         return Failure(
             Kind.REFUSED, f"TLS failed: {getattr(cause, 'verify_message', 'the handshake did not complete')}"
         )
-    number = getattr(cause, "errno", None)
     if isinstance(cause, socket.gaierror):
         return Failure(Kind.BROKEN if number == socket.EAI_AGAIN else Kind.REFUSED, "the host is not found")
-    if number in _OUR_SHORTAGES:
-        return Failure(Kind.OURS, f"the router cannot open a socket ({errno.errorcode[number]})")
     if number in (errno.EHOSTUNREACH, errno.ENETUNREACH):
         return Failure(Kind.REFUSED, "there is no route to the host")
     if isinstance(cause, TimeoutError | ConnectionResetError):
         return Failure(Kind.BROKEN, "the connection was lost")
     return Failure(Kind.REFUSED, "connection refused")
+
+
+def _shortage_now() -> int | None:
+    """The error number, if the router cannot open the few files that a name lookup takes."""
+    try:
+        with ExitStack() as opened:
+            for _ in range(3):
+                opened.enter_context(socket.socket())
+    except OSError as error:
+        return error.errno
+    return None
+
+
+def _from_shortage(number: int) -> Failure:
+    if number == errno.EMFILE:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return Failure(Kind.OURS, f"the router has used all of its {limit:,} open files; raise `ulimit -n`")
+    return Failure(Kind.OURS, f"the router's own machine cannot open a socket ({os.strerror(number)})")
 
 
 def from_response(status: int, body: bytes, retry_after: str | None = None) -> Failure:
@@ -102,6 +115,8 @@ def from_response(status: int, body: bytes, retry_after: str | None = None) -> F
     if status in (401, 403):
         summary += ": the server refuses the router's credentials; check this rung's `api_key` and `headers`"
         error = ServerError(status, "")  # some servers quote part of the key
+    elif _is_out_of_credit(error):
+        summary += ": this rung's account has no credit or quota left"
     elif kind is Kind.MISCONFIGURED:
         summary += ": check this rung's `url` and `model`"
     return Failure(kind, summary, error, _seconds(retry_after))
@@ -137,6 +152,8 @@ def _read_error(status: int, body: Any) -> ServerError:
 
 def _kind(error: ServerError) -> Kind:
     status, words = error.status, f"{error.type} {error.code} {error.message[:1000]}"
+    if _is_out_of_credit(error):
+        return Kind.MISCONFIGURED
     if status in (429, 529):
         return Kind.OVERLOADED
     if status == 413 or ((status in (400, 422) or status >= 500) and _TOO_LONG.search(words)):
@@ -147,6 +164,12 @@ def _kind(error: ServerError) -> Kind:
         is_busy = _OVERLOADED.search(words) or (status == 503 and error.type == "Service Unavailable")
         return Kind.OVERLOADED if is_busy else Kind.FAILED
     return Kind.MISCONFIGURED if 300 <= status <= 407 else Kind.FAILED
+
+
+def _is_out_of_credit(error: ServerError) -> bool:
+    if error.status == 429:
+        return bool(_OUT_OF_CREDIT.search(f"{error.type} {error.code} {error.message[:1000]}"))
+    return error.status == 402
 
 
 def _seconds(retry_after: str | None) -> float | None:

@@ -1,116 +1,126 @@
-"""Connections to model servers. None of them has a timeout: the router's own clock sets every deadline."""
+"""Opening connections to model servers, and keeping them for reuse."""
 
 import asyncio
+import logging
+import math
 import socket
 import ssl
-from collections import defaultdict, deque
-from functools import cache
+from collections import OrderedDict
+from functools import cache, partial
 from typing import Any, cast
 
 import aiohappyeyeballs
-import aiohttp
 
 from fallback_ladder.rungs.transport.connection import Address, Connection
-from fallback_ladder.rungs.transport.failure import from_failed_connect
+from fallback_ladder.rungs.transport.failure import Kind, from_failed_connect
 
-_IDLE_SECONDS = 4  # servers close an idle connection after 5
+MAX_IDLE = 512
+_IDLE_SECONDS = 3  # checked every second, so none is idle for more than 4 s; servers close theirs after 5
 _NAME_SECONDS = 10  # how long a host's addresses are kept
+_NO_REUSE_SECONDS = 600
+_WARNING_SECONDS = 60
 # A node that vanishes sends no reset, so the kernel has to notice: in about 7 s to connect, 19 s once connected.
 _TCP_OPTIONS = {"TCP_SYNCNT": 2, "TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}
 
+log = logging.getLogger(__name__)
+
 
 class Pools:
+    """The router's own calls have pools of their own, so they never share a connection with a tenant."""
+
     def __init__(self) -> None:
+        trusted()  # the certificates are read now, while there are surely files to spare
         self.completions = Connections()
-        self.probes = _session(reuse=True)
-        self.fresh = _session(reuse=False)
+        self.probes = Connections(max_idle=4 * MAX_IDLE)  # an endpoint keeps two: for its health and for its load
+        self.fresh = Connections(max_idle=0)  # for canaries and repeated probes, which must test a new connection
 
     async def close(self) -> None:
-        self.completions.close()
-        for session in (self.probes, self.fresh):
-            await session.close()
-
-
-async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    """The body, or as much of it as shows that it is longer than `limit`."""
-    content = response.content
-    body = await content.readany()
-    if content.at_eof():
-        return body
-    parts, size = [body], len(body)
-    while size <= limit and (part := await content.readany()):
-        parts.append(part)
-        size += len(part)
-    return b"".join(parts)
-
-
-def _session(reuse: bool) -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(
-        limit=0,
-        force_close=not reuse,
-        keepalive_timeout=_IDLE_SECONDS if reuse else None,
-        socket_factory=_socket,
-        ssl=trusted(),
-    )
-    return aiohttp.ClientSession(
-        connector=connector,
-        timeout=aiohttp.ClientTimeout(total=None),
-        cookie_jar=aiohttp.DummyCookieJar(),
-    )
+        for pool in (self.completions, self.probes, self.fresh):
+            pool.close()
 
 
 class Connections:
-    def __init__(self) -> None:
+    """A pool of connections.
+
+    - Only the tenant that opened a connection reuses it, so a server that repeats a response cannot hand it to another.
+    - A server that has sent stray bytes gets a new connection for each request, for ten minutes.
+    - At most `max_idle` are idle, over all servers and tenants. The one that has been idle longest is closed first.
+    """
+
+    def __init__(self, max_idle: int = MAX_IDLE) -> None:
+        self.max_idle = max_idle
         self._loop = asyncio.get_running_loop()
-        self._idle: dict[tuple[Address, str | None], deque[Connection]] = defaultdict(deque)
+        # Both hold every idle connection, oldest first.
+        self._idle_since: OrderedDict[Connection, float] = OrderedDict()
+        self._idle: dict[tuple[Address, str | None], dict[Connection, None]] = {}
+        self._no_reuse_until: dict[Address, float] = {}
         self._names: dict[Address, tuple[float, asyncio.Task[Any]]] = {}
+        self._warned_at = -math.inf
         self._timer = self._loop.call_later(1, self._prune)
 
     def reuse(self, address: Address, tenant: str | None = None) -> Connection | None:
-        """Only that tenant's own, so that a server that repeats a response cannot hand it to another."""
-        idle = self._idle[address, tenant]
+        idle = self._idle.get((address, tenant))
         while idle:
-            if (connection := idle.pop()).is_reusable:
+            connection, _ = idle.popitem()
+            del self._idle_since[connection]
+            if connection.is_reusable and address not in self._no_reuse_until:
                 return connection
             connection.close()
         return None
 
     async def open(self, address: Address, tenant: str | None = None) -> Connection:
+        """Raises Failure."""
         tls: dict[str, Any] = {"ssl": trusted(), "server_hostname": address.host} if address.is_tls else {}
+        protocol = partial(Connection, address, tenant, self._stop_reusing)
         try:
             found = await asyncio.shield(self._resolve(address))
             opened = await aiohappyeyeballs.start_connection(found, happy_eyeballs_delay=0.25, socket_factory=_socket)
-            return (await self._loop.create_connection(lambda: Connection(address, tenant), sock=opened, **tls))[1]
+            return (await self._loop.create_connection(protocol, sock=opened, **tls))[1]
         except OSError as error:
             self._names.pop(address, None)
-            raise from_failed_connect(error) from None
+            failure = from_failed_connect(error)
+        if failure.kind is Kind.OURS and self._loop.time() - self._warned_at >= _WARNING_SECONDS:
+            self._warned_at = self._loop.time()
+            log.warning("A model server could not be called, and is not to blame: %s", failure.summary)
+        raise failure
 
     def keep(self, connection: Connection) -> None:
-        """The end of its response may still be on the way, as after a stream's [DONE]."""
-        connection.idle_since = self._loop.time()
-        self._idle[connection.address, connection.tenant].append(connection)
+        """The end of its response may still be on the way, as after a stream's [DONE], so `reuse` judges it."""
+        self._idle_since[connection] = self._loop.time()
+        self._idle.setdefault((connection.address, connection.tenant), {})[connection] = None
+        if len(self._idle_since) > self.max_idle:
+            self._close_oldest()
 
     def close(self) -> None:
         self._timer.cancel()
-        for idle in self._idle.values():
-            while idle:
-                idle.pop().close()
+        while self._idle_since:
+            self._close_oldest()
+
+    def _close_oldest(self) -> None:
+        connection, _ = self._idle_since.popitem(last=False)
+        del self._idle[connection.address, connection.tenant][connection]
+        connection.close()
+
+    def _stop_reusing(self, address: Address) -> None:
+        if address not in self._no_reuse_until:
+            log.warning("%s:%s sent bytes that answer no request; its connections are not reused", *address[:2])
+        self._no_reuse_until[address] = self._loop.time() + _NO_REUSE_SECONDS
 
     def _resolve(self, address: Address) -> asyncio.Task[Any]:
         if address not in self._names:
             lookup = asyncio.ensure_future(self._loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM))
-            lookup.add_done_callback(lambda done: done.cancelled() or done.exception())  # its askers may have left
+            # If every caller has been cancelled, asyncio would log the lookup's error as never retrieved.
+            lookup.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._names[address] = (self._loop.time(), cast(asyncio.Task[Any], lookup))
         return self._names[address][1]
 
     def _prune(self) -> None:
         now = self._loop.time()
+        while self._idle_since and now - next(iter(self._idle_since.values())) >= _IDLE_SECONDS:
+            self._close_oldest()
+        self._idle = {key: idle for key, idle in self._idle.items() if idle}
         self._names = {address: entry for address, entry in self._names.items() if now - entry[0] < _NAME_SECONDS}
-        for key, idle in list(self._idle.items()):
-            while idle and now - idle[0].idle_since >= _IDLE_SECONDS - 1:
-                idle.popleft().close()
-            if not idle:
-                del self._idle[key]
+        self._no_reuse_until = {address: until for address, until in self._no_reuse_until.items() if now < until}
         self._timer = self._loop.call_later(1, self._prune)
 
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import aiohttp
 from yarl import URL
 
 from fallback_ladder.rungs.codec import dumps, loads
 from fallback_ladder.rungs.config.schema import BodyRules, ServerRung
-from fallback_ladder.rungs.transport.connection import Address, header_lines
-from fallback_ladder.rungs.transport.failure import CONNECTION_ERRORS, Failure, Kind, from_connection, from_response
-from fallback_ladder.rungs.transport.pools import read_up_to
+from fallback_ladder.rungs.transport.connection import Address, Connection, header_lines
+from fallback_ladder.rungs.transport.failure import Failure, Kind, from_response
+from fallback_ladder.rungs.transport.pools import Connections
 
 MAX_PAGE_BYTES = 8 * 2**20
 _OWN_HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "fallback-ladder"}
@@ -52,10 +51,15 @@ class Upstream:
     def head(self, route: str) -> bytes:
         """The start of a POST to one of the API's routes, as it goes on the wire."""
         if route not in self._heads:
-            url = self.api(route)
-            lines = header_lines({"host": url.host_port_subcomponent or "", "accept": "*/*", **self.headers})
-            self._heads[route] = f"POST {url.raw_path_qs} HTTP/1.1\r\n".encode() + lines
+            self._heads[route] = self.head_for("POST", self.api(route))
         return self._heads[route]
+
+    def head_for(self, method: str, url: URL) -> bytes:
+        return f"{method} {url.raw_path_qs} HTTP/1.1\r\n".encode() + self._header_lines
+
+    @cached_property
+    def _header_lines(self) -> bytes:
+        return header_lines({"host": self.chat.host_port_subcomponent or "", "accept": "*/*", **self.headers})
 
     @cached_property
     def _heads(self) -> dict[str, bytes]:
@@ -80,7 +84,7 @@ class Upstream:
 
 class Page(NamedTuple):
     body: bytes
-    headers: Mapping[str, str]
+    headers: Mapping[bytes, bytes]  # by lower-case name
 
     def json(self) -> Any:
         try:
@@ -91,10 +95,10 @@ class Page(NamedTuple):
 
 @dataclass(frozen=True)
 class Caller:
-    """The router's own small calls to a server. They raise Failure."""
+    """The router's own calls to one server: probes and canaries. They raise Failure, and follow no redirect."""
 
     server: Upstream
-    session: aiohttp.ClientSession
+    pool: Connections
 
     async def get(self, url: URL) -> Page:
         return await self._call("GET", url, None)
@@ -112,14 +116,26 @@ class Caller:
         return await self._call("POST", url, self.server.encode(body))
 
     async def _call(self, method: str, url: URL, data: bytes | None) -> Page:
+        head = self.server.head_for(method, url) + (b"" if self.pool.max_idle else b"connection: close\r\n")
+        if idle := self.pool.reuse(self.server.address):
+            try:
+                return await self._exchange(idle, url, head, data)
+            except Failure as failure:
+                if failure.kind is not Kind.BROKEN or idle.status:
+                    raise
+                # The server closed the idle connection just as it was reused, which says nothing of its health.
+        return await self._exchange(await self.pool.open(self.server.address), url, head, data)
+
+    async def _exchange(self, connection: Connection, url: URL, head: bytes, data: bytes | None) -> Page:
         try:
-            call = self.session.request(method, url, data=data, headers=self.server.headers, allow_redirects=False)
-            async with call as response:
-                body = await read_up_to(response, MAX_PAGE_BYTES)
-        except CONNECTION_ERRORS as error:
-            raise from_connection(error) from None
-        if not 200 <= response.status < 300:
-            raise from_response(response.status, body)
+            status = await connection.send(head, data)
+            body = await connection.read_up_to(MAX_PAGE_BYTES)
+        except BaseException:
+            connection.close()
+            raise
+        self.pool.keep(connection)
+        if status >= 300:
+            raise from_response(status, body, connection.retry_after)
         if len(body) > MAX_PAGE_BYTES:
             raise Failure(Kind.FAILED, f"{url.name} is larger than {MAX_PAGE_BYTES // 2**20} MiB")
-        return Page(body, response.headers)
+        return Page(body, connection.headers)

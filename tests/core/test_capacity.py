@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.capacity import Share
 from fallback_ladder.router.core.need import Need, Reason
 from fallback_ladder.rungs.engines.facts import Load
 
-from .rig import STREAM, WHOLE, Rig, fail, fill, revive
+from .rig import STREAM, WHOLE, Rig, fail, file, fill, probe, revive
 
 PAGE = Need(1000)
 
@@ -129,7 +130,7 @@ def test_one_stuck_stream_closes_a_server_that_clears_nothing(gpu):
     assert [gpu.has_room(STREAM, now) for now in (1, 1.1)] == [True, False]
 
 
-@pytest.mark.parametrize(("seconds", "taken"), [(0, 1), (1.25, 8), (2.5, 16), (5, 32), (50, 32)])
+@pytest.mark.parametrize(("seconds", "taken"), [(0, 1), (1.25, 4), (2.5, 8), (5, 32), (50, 32)])
 def test_a_burst_ramps_up_after_a_climb(seconds, taken):
     gpu = Rig({"promotion_hysteresis": 0}, gpu={}).gpu
     fail(gpu)
@@ -213,3 +214,47 @@ def test_a_request_is_not_taken_for_queued_because_of_those_behind_it(gpu, need)
     gpu.capacity.canary_started()
     report(gpu, 2, running=1, waiting=2)
     assert [gpu.capacity.is_queued(flight) for flight in flights] == [False, True]
+
+
+def answering(endpoint, now):
+    """How many short streams it holds once it takes no more, up to 200. Each answers at once."""
+    while endpoint.in_flight < 200 and endpoint.has_room(STREAM, now):
+        endpoint.capacity.output(endpoint.begin(STREAM, now), now)
+    return endpoint.in_flight
+
+
+def test_a_server_that_comes_back_takes_its_load_in_steps(gpu):
+    fail(gpu)
+    revive(gpu, 100)
+    held = []
+    for now in (100, 101.5, 103, 104.5, 106, 107.5, 109):
+        probe(gpu, now)  # it climbs on the third, which must not start the steps again
+        held.append(answering(gpu, now))
+    assert held == [4, 8, 16, 32, 64, 128, 200]
+
+
+def test_a_failure_during_the_warm_up_sends_new_requests_lower_at_once(gpu):
+    fail(gpu)
+    revive(gpu, 100)
+    assert answering(gpu, 101.5) == 8
+    assert gpu.has_room(STREAM, 104)
+    probes.suspect(gpu, 104)
+    assert [gpu.has_room(STREAM, now) for now in (104, 106.9, 107)] == [False, False, True]
+
+
+def test_a_trickle_of_errors_cannot_keep_a_server_cold(gpu):
+    fail(gpu)
+    revive(gpu, 100)
+    for now in range(100, 140):
+        probes.suspect(gpu, now)
+    assert answering(gpu, 140) == 200
+
+
+def test_a_hosted_api_and_a_working_server_that_the_file_adds_need_no_warm_up():
+    rig = Rig(hosted={"balanced": True})
+    rig.hosted.description = replace(rig.hosted.description, engine="openai")
+    fail(rig.hosted)
+    rig.ladders.configure(file(hosted={"balanced": True}, added={}))
+    for rung in rig.ladder.rungs:
+        revive(rung.endpoints[0], 100)
+        assert answering(rung.endpoints[0], 100) == 200

@@ -160,9 +160,9 @@ def test_a_client_that_is_not_reading_does_not_make_a_server_look_hung(gpu):
 
 
 def test_a_server_that_may_be_loading_its_model_gets_ever_longer_for_a_canary(gpu):
-    assert probes.canary_patience(gpu, 3) == 5
+    assert probes.canary_timeout(gpu, 3) == 5
     fail(gpu)
-    assert [probes.canary_patience(gpu, timeouts) for timeouts in (0, 1, 2, 3, 5000)] == [5, 10, 20, 30, 30]
+    assert [probes.canary_timeout(gpu, timeouts) for timeouts in (0, 1, 2, 3, 5000)] == [5, 10, 20, 30, 30]
 
 
 @pytest.mark.parametrize(
@@ -208,3 +208,10 @@ def test_the_engine_itself_is_checked_only_while_nothing_shows_that_it_works(gpu
     for second in (1, 2):
         gpu.capacity.report(Load(running=1, progress=second), second)
     assert [probes.engine_check_seconds(gpu, now) for now in (6.9, 7)] == [None, 2]
+
+
+def test_only_a_hosted_api_that_keeps_failing_canaries_gets_them_less_often():
+    rig = Rig(gpu={}, hosted={"balanced": True})
+    rig.hosted.description = replace(rig.hosted.description, engine="openai")
+    assert [probes.canary_gap(rig.hosted, failures) for failures in (0, 1, 4, 5000)] == [1, 2, 16, 32]
+    assert probes.canary_gap(rig.gpu, 5000) == 1

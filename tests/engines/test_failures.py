@@ -53,7 +53,11 @@ ERRORS = {
         nested(503, "Loading model", "unavailable_error"),
         string(424, "Request failed during generation", "generation"),
     ],
-    Kind.MISCONFIGURED: [nested(404, "The model `x` does not exist.")],
+    Kind.MISCONFIGURED: [
+        nested(404, "The model `x` does not exist."),
+        nested(402, "Insufficient Balance"),
+        nested(429, "You exceeded your current quota.", "insufficient_quota"),
+    ],
 }
 
 
@@ -109,7 +113,7 @@ VALUES = st.recursive(
 
 @seeded
 @given(st.integers(300, 599), VALUES, st.booleans())
-def test_any_json_is_an_answer_or_trouble(status, value, chat):
+def test_any_json_is_an_answer_or_a_failure(status, value, chat):
     raw = json.dumps(value).encode()
     assert isinstance(from_response(status, raw).error.message, str)
     with suppress(Failure):

@@ -17,7 +17,7 @@ from fallback_ladder.rungs.transport.upstream import MAX_PAGE_BYTES, Caller, Ups
 from .pages import ANSWER, FAKES, look, models, page
 
 
-async def trouble_of(call):
+async def failure_of(call):
     with pytest.raises(Failure) as caught:
         await call
     return caught.value
@@ -87,7 +87,7 @@ async def test_every_call_has_the_key_and_keeps_the_urls_prefix_and_query(canned
         (models(), {}, "lists no model"),
         (page("<html>"), {}, "lists no model"),
         (page("", 404), {}, "check this rung's `url`"),
-        (page({"error": "Incorrect key: sk-abc"}, 401), {"model": "a"}, "check this rung's `api_key`"),
+        (page({"error": "Incorrect key: sk-abc"}, 401), {}, "check this rung's `api_key`"),
         (models("a", "b"), {"model": "c", "engine": "vllm"}, "no model `c`; it lists a, b"),
         (models("a", "b"), {"model": "b"}, None),
         (models("a"), {"model": "any-name", "engine": "llamacpp"}, None),
@@ -100,7 +100,7 @@ async def test_which_model_to_ask_for(canned, listing, settings, outcome):
     if outcome is None:
         assert (await look(server))[0].model == settings["model"]
     else:
-        failure = await trouble_of(look(server))
+        failure = await failure_of(look(server))
         assert (failure.kind, outcome in failure.summary) == (Kind.MISCONFIGURED, True)
         assert "sk-abc" not in f"{failure.summary} {failure.error}"
 
@@ -119,14 +119,14 @@ async def test_which_model_to_ask_for(canned, listing, settings, outcome):
     ids=["loading", "busy", "redirect", "closed", "cut", "not HTTP", "huge"],
 )
 async def test_a_bad_answer_to_a_health_check(canned, health, kind):
-    assert (await trouble_of(look(await canned(FAKES["vllm"] | {"/health": health})))).kind is kind
+    assert (await failure_of(look(await canned(FAKES["vllm"] | {"/health": health})))).kind is kind
 
 
 async def test_a_closed_port_is_refused(pools):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         caller = Caller(Upstream(f"http://127.0.0.1:{unheard.getsockname()[1]}/v1"), pools.fresh)
-        assert (await trouble_of(describe(caller))).kind is Kind.REFUSED
+        assert (await failure_of(describe(caller))).kind is Kind.REFUSED
 
 
 REFUSAL = page({"error": {"message": "unsupported"}}, 400)
@@ -155,7 +155,7 @@ async def test_a_canary_finds_a_form_that_the_server_takes(canned, pages, calls)
 )
 async def test_a_canary_passes_only_on_an_answer(canned, answer, kind, calls):
     server = await canned({"/v1/chat/completions": answer})
-    assert (await trouble_of(send_canary(server.caller, Description("openai", "llama")))).kind is kind
+    assert (await failure_of(send_canary(server.caller, Description("openai", "llama")))).kind is kind
     assert len(server.requests) == calls
 
 
@@ -170,7 +170,7 @@ def spoiled(value, dice):
     return [spoiled(item, dice) for item in value] if isinstance(value, list) else value
 
 
-async def test_any_value_in_any_field_gives_sound_facts_or_trouble(canned, rounds=150):
+async def test_any_value_in_any_field_gives_sound_facts_or_a_failure(canned, rounds=150):
     ollama = {"/api/version": page({"version": "1"}), "/v1/models": models("llama")}
     ollama["/api/ps"] = page({"models": [{"name": "llama", "context_length": 2048}]})
     server, dice, engines = await canned({}), random.Random(0), set()
@@ -185,3 +185,14 @@ async def test_any_value_in_any_field_gives_sound_facts_or_trouble(canned, round
             assert all(one is None or (type(one) is int and one > 0) for one in (found.context_tokens, found.slots))
             assert all(one is None or 0 <= one < 1e20 for one in (load.running, load.waiting, load.kv_usage))
     assert engines == {*FAKES, "ollama"}
+
+
+async def test_a_refused_list_leaves_a_named_model_to_the_canary(canned):
+    refusal = page({"error": "Incorrect key: sk-abc"}, 401)
+    server = await canned({"/v1/models": refusal, "/v1/chat/completions": refusal}, model="a")
+    found, _ = await look(server)
+    assert (found.model, found.is_listed) == ("a", False)
+    failure = await failure_of(send_canary(server.caller, found))
+    assert (failure.kind, "check this rung's `api_key`" in failure.summary) == (Kind.MISCONFIGURED, True)
+    assert "sk-abc" not in f"{failure.summary} {failure.error}"
+    assert (await failure_of(describe(server.caller, Description("vllm", "a")))).kind is Kind.MISCONFIGURED

@@ -110,7 +110,7 @@ async def test_giving_up_is_logged_without_the_url(tmp_path, hook, status, attem
             hook.listener.kill()
         await fall(stage)
         [failure] = await until(lambda: stage.logged("webhook_failed"))
-        assert failure["reason"] == (f"HTTP {status}" if status else "ClientConnectorError")
+        assert failure["reason"] == (f"HTTP {status}" if status else "ConnectError")
         assert len(hook.attempts) == attempts
         assert SECRET not in json.dumps([stage.log, await stage.status()])
         await hook.listener.open()
@@ -119,7 +119,7 @@ async def test_giving_up_is_logged_without_the_url(tmp_path, hook, status, attem
 
 
 async def test_a_message_that_a_shutdown_cuts_off_is_logged(tmp_path, hook, monkeypatch):
-    monkeypatch.setattr(alerts, "_LAST_CHANCE_SECONDS", 0.01)
+    monkeypatch.setattr(alerts, "_SHUTDOWN_SECONDS", 0.01)
     hook.may_answer.clear()
     async with staged(tmp_path, **hook.policy) as stage:
         await fall(stage)
