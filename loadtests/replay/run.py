@@ -72,7 +72,9 @@ def replay(plan: Plan, comparison: Comparison | None = None, progress: Progress 
     recorders = (side_by_side if plan.seconds >= _WORTH_PROCESSES_SECONDS else in_turn)(tasks, progress)
     seen = {name: recorder for (name, _, _), recorder in zip(jobs, recorders, strict=True)}
     runs = [
-        Run.of(name, each, seen[name], judge(each, seen[name], seen["oracle"]) if kind is Router else [])
+        Run.of(name, each, seen[name], judge(each, seen[name], seen["oracle"], has_text=False), is_setting=True)
+        if kind is Router
+        else Run.of(name, each, seen[name], [])
         for name, each, kind in jobs
     ]
     return Result.of("replay", plan, runs, time.monotonic() - started, [])

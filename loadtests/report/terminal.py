@@ -1,5 +1,7 @@
 """A result in a terminal."""
 
+from collections.abc import Iterator
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -9,7 +11,8 @@ from fallback_ladder.loadtests.results.result import Result
 from fallback_ladder.rungs.config import printable
 
 _STYLES = {"Passed": "bold green", "Failed": "bold red", "Invalid": "bold yellow", "Done": "bold"}
-_PIPE_WIDTH = 200
+_MARKS = {"Passed": ("ok  ", "green"), "Failed": ("FAIL", "red"), "Not checked": ("--  ", "dim")}
+_PIPE_WIDTH, _COLUMN_GAP = 200, 3
 
 
 def show(result: Result) -> None:
@@ -22,25 +25,46 @@ def show(result: Result) -> None:
 
     say(f"{result.title}: {result.about}" if result.about else result.title, "bold")
     say(f"{words.summary(result)} {words.SIMULATED}")
+    if result.command:
+        say(f"Command: {result.command}", "dim")
     say("; ".join(f"{rung.name}: {words.stand_in(rung)}" for rung in result.rungs))
-    console.print(_figures(result))
-    first = result.runs[0]
-    for problem, count in first.problems.items():
-        say(f"{count:,} \u00d7 {problem}")
+    for table in _figures(result, console.width):
+        console.print(table)
+    for term, meaning in words.meanings(result).items():
+        say(f"{term}: {meaning}", "dim")
     for note in result.notes:
         say(f"Note: {note}", "dim")
-    for each in first.verdicts:
-        mark, style = ("ok  ", "green") if each.passed else ("FAIL", "red")
-        say(f"{mark}  {each.subject}: {each.observed} (expected {each.expected})", style)
+    for run in result.settings:
+        say()
+        if result.best:
+            tags, verdict = ", ".join(words.tags(result, run)), words.verdict(result, run)
+            say(run.name + f" ({tags})" * bool(tags) + f": {verdict}" * (verdict != "Done"), _STYLES[verdict])
+        for rung, faults in words.faults(run).items():
+            say(f"Faults on {rung}: {faults}")
+        for problem, count in run.problems.items():
+            say(f"{count:,} \u00d7 {problem}")
+        for each in run.verdicts:
+            mark, style = _MARKS[words.mark(each)]
+            seen = f"{each.observed} (expected {each.expected})" if each.checked else f"not checked ({each.observed})"
+            say(f"{mark}  {each.subject}: {seen}", style)
+    if result.best:
+        say()
     for reason in result.invalid:
         say(reason, "yellow")
-    say(f"{words.verdict(result)}.", _STYLES[words.verdict(result)])
+    say(f"{words.headline(result)}.", _STYLES[words.verdict(result)])
 
 
-def _figures(result: Result) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
-    for run in result.runs:
-        table.add_column(run.name, justify="right", overflow="fold")
-    for name, cells in words.figures(result).items():
-        table.add_row(name, *cells)
-    return table
+def _figures(result: Result, width: int) -> Iterator[Table]:
+    """As many tables as it takes for every name and figure to stay on one line."""
+    rows = words.figures(result)
+    headings = [[*words.tags(result, run), run.name] for run in result.runs]
+    widest = max(len(text) for texts in (*headings, *rows.values()) for text in texts)
+    fit = max((width - max(map(len, rows)) - 2) // (widest + _COLUMN_GAP), 1)
+    for start in range(0, len(headings), fit):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        table.add_column("", overflow="fold")  # rungs' names may differ only at their ends
+        for lines in headings[start : start + fit]:
+            table.add_column("\n".join(lines), justify="right", overflow="fold")
+        for name, cells in rows.items():
+            table.add_row(name, *cells[start : start + fit])
+        yield table

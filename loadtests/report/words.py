@@ -1,8 +1,23 @@
 """How the terminal and the page both put a result into words."""
 
-from fallback_ladder.loadtests.results.result import Result, Rung
+from collections import defaultdict
+
+from fallback_ladder.loadtests.results.judge import Verdict
+from fallback_ladder.loadtests.results.result import Failure, Result, Run, Rung
 
 SIMULATED = "Simulated servers: no GPU took part."
+_MEANINGS = {
+    "best": "The setting that fails the fewest expectations. Ties go to the fewest unanswered requests, then the "
+    "fewest servers, then the fewest moves, then the most requests on the better rungs.",
+    "replayed": "The same traffic and faults in virtual time, as `ladder replay` runs them.",
+    "no ladder": "The top rung alone behind a load balancer. It queues without limit, and fails while it is down.",
+    "oracle": "An ideal router that sees each server's true state at once, so it needs no probes. It does not see "
+    "the future, and a real ladder can beat it on some figures.",
+    "Unanswered": "Refused, broken off, corrupt or given the static answer.",
+    "Unanswered, with room": "Unanswered although a server that the request could use had a free slot.",
+    "Moves between rungs": "How often the best rung in use changed. Spilling from a full rung is not a move.",
+}
+_KINDS_OF_FAULT_NAMED = 3
 
 
 def duration(seconds: float) -> str:
@@ -21,12 +36,62 @@ def stand_in(rung: Rung) -> str:
     return f"{rung.servers} \u00d7 {rung.profile}, {rung.slots} slots" if rung.profile else rung.kind
 
 
-def verdict(result: Result) -> str:
+def verdict(result: Result, run: Run | None = None) -> str:
+    """Of one setting; by default, of the configured one."""
+    run = run or result.runs[0]
     if result.invalid:
         return "Invalid"
-    if not result.runs[0].verdicts:
+    if not any(each.checked for each in run.verdicts):
         return "Done"
-    return "Passed" if result.passed else "Failed"
+    return "Failed" if run.failures else "Passed"
+
+
+def headline(result: Result) -> str:
+    """It never lets one setting's verdict pass for another's."""
+    word, others = verdict(result), result.settings[1:]
+    if not others or word not in ("Passed", "Failed"):
+        return word
+    unlike = sum(verdict(result, run) != word for run in others)
+    if not unlike:
+        return f"{word} with every setting"
+    other = "failed" if word == "Passed" else "passed"
+    return f"{word} as configured; {unlike} other setting{'s' * (unlike > 1)} {other}"
+
+
+def mark(each: Verdict) -> str:
+    return "Not checked" if not each.checked else "Passed" if each.passed else "Failed"
+
+
+def tags(result: Result, run: Run) -> list[str]:
+    if result.best is None:
+        return []
+    return ["configured"] * (run is result.runs[0]) + ["best"] * (run is result.best)
+
+
+def meanings(result: Result) -> dict[str, str]:
+    """Of the terms that this result uses."""
+    used = {*(run.name for run in result.runs), *figures(result), *["best"] * bool(result.best)}
+    return {term: meaning for term, meaning in _MEANINGS.items() if term in used}
+
+
+def faults(run: Run) -> dict[str, str]:
+    """What befell each rung, in a line. A short fault is too narrow on a chart to carry its own label."""
+    spells: defaultdict[str, defaultdict[str, list[Failure]]] = defaultdict(lambda: defaultdict(list))
+    for each in run.troubles:
+        spells[each.rung][each.what].append(each)
+    lines = {}
+    for rung, kinds in spells.items():
+        named = [_spells(each) for each in kinds.values()][:_KINDS_OF_FAULT_NAMED]
+        rest = sum(map(len, list(kinds.values())[_KINDS_OF_FAULT_NAMED:]))
+        lines[rung] = "; ".join(named + [f"and {rest:,} more"] * bool(rest))
+    return lines
+
+
+def _spells(alike: list[Failure]) -> str:
+    first, total = alike[0], duration(sum(each.end - each.start for each in alike))
+    if len(alike) == 1:
+        return f"{first.what} for {total} at {duration(first.start)}"
+    return f"{first.what} {len(alike):,} times, {total} in all"
 
 
 def summary(result: Result) -> str:
@@ -48,7 +113,7 @@ def figures(result: Result) -> dict[str, list[str]]:
     rows |= {
         "Unanswered": [f"{run.unanswered:,}" for run in runs],
         "Unanswered, with room": [f"{run.failed_with_room:,}" for run in runs],
-        "Corrupt": [f"{run.corrupt:,}" for run in runs],
+        "Corrupt": [f"{runs[0].corrupt:,}", *["not checked"] * (len(runs) - 1)],  # only a live run has text
         "Tools run / twice": [f"{run.calls:,} / {run.repeated_calls:,}" for run in runs],
         "Streams continued": [f"{run.resumed:,}" for run in runs],
         "Moves between rungs": ["-" if run.moves is None else f"{run.moves:,}" for run in runs],
@@ -56,7 +121,7 @@ def figures(result: Result) -> dict[str, list[str]]:
         "First token, p50 / p99": [seconds(run.first_token_p50, run.first_token_p99) for run in runs],
         "Whole answer, p50 / p99": [seconds(run.latency_p50, run.latency_p99) for run in runs],
     }
-    if result.kind == "replay":  # no text is replayed
+    if result.kind == "replay":
         del rows["Corrupt"]
     if result.kind == "replay" or not any(run.calls for run in runs):
         del rows["Tools run / twice"]

@@ -1,6 +1,6 @@
 """Holds what the clients saw against a scenario's expectations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fallback_ladder.loadtests.plan.plan import Plan
 from fallback_ladder.loadtests.plan.scenario import Expectation, Measure
@@ -23,6 +23,8 @@ _WORDS: dict[Measure, tuple[str, str]] = {
     "first_token_p99": ("p99 time to first token{on}", "s"),
     "first_token_p99_rise": ("Rise in p99 time to first token{on}", "s"),
 }
+_MOST_DECIMALS = 10
+_NEED_TEXT = ("corrupt",)
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,21 @@ class Verdict:
     subject: str
     expected: str
     value: float | None
-    """None when there was nothing to measure, which never passes."""
+    """None when there was nothing to measure, which never passes, or when it was not checked."""
     observed: str
     passed: bool
+    checked: bool = True
+    """False for what this kind of run cannot see. That does not fail the run."""
 
 
-def judge(plan: Plan, seen: Recorder, oracle: Recorder) -> list[Verdict]:
-    return [_verdict(expectation, plan, seen, oracle) for expectation in plan.expectations]
+def judge(plan: Plan, seen: Recorder, oracle: Recorder, has_text: bool = True) -> list[Verdict]:
+    verdicts = [_verdict(expectation, plan, seen, oracle) for expectation in plan.expectations]
+    return [
+        replace(each, value=None, observed="a replay has no text", passed=True, checked=False)
+        if each.measure in _NEED_TEXT and not has_text
+        else each
+        for each in verdicts
+    ]
 
 
 def _verdict(expectation: Expectation, plan: Plan, seen: Recorder, oracle: Recorder) -> Verdict:
@@ -48,7 +58,9 @@ def _verdict(expectation: Expectation, plan: Plan, seen: Recorder, oracle: Recor
         subject += f", {expectation.start:g} to {expectation.end or plan.seconds:g} s"
     least, most = expectation.at_least, expectation.at_most
     limits = (("at least", least), ("at most", most))
-    expected = " and ".join(f"{word} {_shown(limit, unit)}" for word, limit in limits if limit is not None)
+    expected = " and ".join(
+        f"{word} {_rounded(limit, unit, _MOST_DECIMALS)}" for word, limit in limits if limit is not None
+    )
     if expectation.rung and rung is None:
         return Verdict(expectation.measure, subject, expected, None, "the ladder has no cache", False)
     value = _measure(expectation, rung, plan, seen, oracle)
@@ -56,7 +68,7 @@ def _verdict(expectation: Expectation, plan: Plan, seen: Recorder, oracle: Recor
         observed = "never" if expectation.measure == "back_after" else "no requests to measure"
         return Verdict(expectation.measure, subject, expected, None, observed, False)
     passed = (least is None or value >= least) and (most is None or value <= most)
-    return Verdict(expectation.measure, subject, expected, value, _shown(value, unit), passed)
+    return Verdict(expectation.measure, subject, expected, value, shown(value, unit, least, most), passed)
 
 
 def _measure(expectation: Expectation, rung: str | None, plan: Plan, seen: Recorder, oracle: Recorder) -> float | None:
@@ -89,7 +101,20 @@ def _measure(expectation: Expectation, rung: str | None, plan: Plan, seen: Recor
             return None if before is None or during is None else during - before
 
 
-def _shown(value: float, unit: str) -> str:
-    if unit == "%":
-        return f"{round(value * 100, 1):g}%"
-    return f"{round(value, 2):g} s" if unit else f"{value:,.10g}"
+def shown(value: float, unit: str, *limits: float | None) -> str:
+    """With as many digits as it takes to show on which side of each limit the value lies."""
+    scale = 100 if unit == "%" else 1
+
+    def sides(number: float) -> list[tuple[bool, bool]]:
+        exact = (round(limit * scale, _MOST_DECIMALS) for limit in limits if limit is not None)
+        return [(number < limit, number > limit) for limit in exact]
+
+    decimals = 1 if unit == "%" else 2
+    while sides(round(value * scale, decimals)) != sides(round(value * scale, _MOST_DECIMALS)):
+        decimals += 1
+    return _rounded(value, unit, decimals)
+
+
+def _rounded(value: float, unit: str, decimals: int) -> str:
+    number = f"{value * (100 if unit == '%' else 1):,.{decimals}f}".rstrip("0").rstrip(".")
+    return f"{number} s" if unit == "s" else number + unit

@@ -70,9 +70,19 @@ class Run:
     verdicts: list[Verdict]
     slice_seconds: float
     slices: list[Slice]
+    troubles: list[Failure]
+    """Its own, since a comparison may give a rung more or fewer servers."""
+    servers: int
+    is_setting: bool
+    """One of the settings that a replay ran the ladder with, rather than a yardstick."""
+
+    @property
+    def failures(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if not verdict.passed]
 
     @classmethod
-    def of(cls, name: str, plan: Plan, seen: Recorder, verdicts: list[Verdict]) -> "Run":
+    def of(cls, name: str, plan: Plan, seen: Recorder, verdicts: list[Verdict], is_setting: bool = False) -> "Run":
+        changes = plan.changes(plan.fleet)
         total, first_token, static = seen.total, seen.total.first_token(), plan.fleet.static
         rungs = [rung for rung in plan.fleet.rung_names if not (static and rung == static.name)]
         return cls(
@@ -98,6 +108,9 @@ class Run:
                 Slice({k: n for k, n in counts.items() if k}, counts[None], times.percentile(50), times.percentile(99))
                 for counts, times in zip(seen.answered, seen.first_tokens, strict=True)
             ],
+            troubles=[one for each in plan.fleet.stand_ins for one in _troubles(each, changes, plan.seconds)],
+            servers=sum(each.servers for each in plan.fleet.stand_ins),
+            is_setting=is_setting,
         )
 
 
@@ -117,6 +130,8 @@ class Result:
     notes: list[str]
     invalid: list[str] = field(default_factory=list)
     """Why this machine's own limits spoil the run."""
+    command: str = ""
+    """The command line, with every option that it was given."""
 
     @classmethod
     def of(
@@ -125,7 +140,6 @@ class Result:
         fleet = plan.fleet
         models = [Rung(each.name, "model", each.profile.name, each.servers, each.slots) for each in fleet.stand_ins]
         others = [Rung(rung.name, rung.kind) for rung in fleet.ladder.rungs[len(models) :]]
-        changes = plan.changes(fleet)
         return cls(
             kind=kind,
             title=plan.title,
@@ -135,7 +149,7 @@ class Result:
             seconds=plan.seconds,
             wall_seconds=round(wall_seconds, 3),
             rungs=models + others,
-            troubles=[trouble for each in fleet.stand_ins for trouble in _troubles(each, changes, plan.seconds)],
+            troubles=runs[0].troubles,
             runs=runs,
             notes=[*plan.notes, *fleet.assumptions()],
             invalid=invalid,
@@ -143,11 +157,25 @@ class Result:
 
     @property
     def passed(self) -> bool:
-        return not self.invalid and all(verdict.passed for verdict in self.runs[0].verdicts)
+        return not self.invalid and not self.runs[0].failures
+
+    @property
+    def settings(self) -> list[Run]:
+        """The ladder as configured, and those compared with it."""
+        return [self.runs[0], *(run for run in self.runs[1:] if run.is_setting)]
+
+    @property
+    def best(self) -> Run | None:
+        """None unless settings were compared. A tie goes to the configured one."""
+
+        def rank(run: Run) -> tuple[object, ...]:
+            return len(run.failures), run.unanswered, run.servers, run.moves, [-share for share in run.shares.values()]
+
+        return min(self.settings, key=rank) if len(self.settings) > 1 else None
 
     def to_json(self) -> str:
         head = {"version": FORMAT_VERSION, "simulated": True, "valid": not self.invalid, "passed": self.passed}
-        return codec.dumps(head | asdict(self)).decode()
+        return codec.dumps(head | asdict(self) | {"best": self.best and self.best.name}).decode()
 
 
 def _troubles(stand_in: StandIn, changes: list[Change], end: float) -> Iterator[Failure]:

@@ -42,6 +42,8 @@ def plan_traces(traces: Traces, subject: Subject) -> Plan:
     trace = RequestTrace(traces.requests, traces.layout) if traces.requests else None
     supplies = [supply for named in traces.availability for supply in _read(named, fleet)]
     supplies, notes = _aligned(supplies, trace, traces.skip_seconds)
+    if traces.skip_seconds:
+        notes.append(f"The replay starts {traces.skip_seconds / 3600:g} h into the availability.")
     levels = _summed(supplies)
     for rung, own in levels.items():
         peak = max(count for _, count in own)

@@ -7,8 +7,9 @@ import pytest_asyncio
 
 from fallback_ladder.loadtests.plan.plan import Subject, plan_scenario
 from fallback_ladder.loadtests.plan.scenario import Sizing, find
-from fallback_ladder.loadtests.replay.run import replay
+from fallback_ladder.loadtests.replay.run import Comparison, replay
 from fallback_ladder.loadtests.report.page import page as render
+from fallback_ladder.loadtests.results.result import Failure
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -46,7 +47,8 @@ async def test_a_fault_is_drawn_over_the_gap_in_its_rungs_traffic(show, cascade)
     assert min(middles) < gone["x"] and max(middles) > gone["x"] + gone["width"]
     assert not any(gone["x"] < middle < gone["x"] + gone["width"] for middle in middles)
     assert (await chart.locator("path.p99").bounding_box())["height"] > 20
-    assert await page.locator("#expectations td.Passed").count() == 4
+    assert await page.locator("#expectations td.Passed").count() == 3
+    assert "Not checked" in await page.locator("#expectations tr", has_text="Corrupt").inner_text()
     assert await page.locator("h1 .badge").inner_text() == "Passed"
     assert "Simulated" in await page.inner_text("body")
 
@@ -60,10 +62,37 @@ async def test_a_failure_shows_which_expectation_and_why(show):
 
 
 async def test_an_invalid_run_says_so_and_the_users_words_stay_text(show, cascade):
-    page = await show(replace(cascade, title=MARKUP, about=MARKUP, notes=[MARKUP], invalid=["It fell behind."]))
+    typed = dict.fromkeys(("title", "about", "command"), MARKUP)
+    page = await show(replace(cascade, invalid=["It fell behind."], notes=[MARKUP], **typed))
     assert await page.locator("h1 .badge").inner_text() == "Invalid"
     assert await page.get_by_role("alert").inner_text() == "It fell behind."
     assert await page.locator("img, b").count() == 0 and MARKUP in await page.inner_text("h1")
+
+
+async def test_each_compared_setting_has_its_own_verdicts_on_shared_scales(show):
+    page = await show(replay(plan_scenario(find("flapping"), Subject()), Comparison((0, 10))))
+    assert await page.locator("h1 .badge").inner_text() == "Passed as configured; 1 other setting failed"
+    headings = [" ".join(text.split()) for text in await page.locator(".setting h2").all_inner_texts()]
+    assert headings == ["hysteresis 3 configured Passed", "hysteresis 0 Failed", "hysteresis 10 best Passed"]
+    settings = await page.locator(".setting").all()
+    assert "Moves between rungs" in await settings[1].locator("tr:has(td.Failed)").inner_text()
+    labels = [await each.locator("svg text").all_text_contents() for each in settings]
+    assert labels[0] == labels[1] == labels[2]
+    assert [await each.locator(".legend").count() for each in settings] == [1, 1, 1]
+    assert "oracle: An ideal router" in await page.inner_text("#meanings")
+    await page.set_viewport_size({"width": 380, "height": 800})
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+async def test_a_long_name_and_a_brief_fault_can_be_read(show, cascade):
+    name = "h100-spot-us-central1-a-llama-70b-instruct"
+    run = replace(cascade.runs[0], troubles=[Failure(name, 20, 20.01, "hung", True)])
+    page = await show(replace(cascade, runs=[run]))
+    chart, caption = await page.locator("svg").bounding_box(), page.locator(".lane")
+    assert await caption.text_content() == f"{name}: hung for 0.01 s at 20 s"
+    box = await caption.bounding_box()
+    assert chart["x"] <= box["x"] and box["x"] + box["width"] <= chart["x"] + chart["width"]
+    assert (await page.locator(".faults rect").bounding_box())["width"] >= 2.9
 
 
 async def test_it_fits_a_phone(show, cascade):

@@ -1,6 +1,9 @@
 """What `ladder drill` and `ladder replay` do alike."""
 
 import os
+import shlex
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -78,7 +81,9 @@ def check_report(report: Path | None, *inputs: Path | str | None) -> None:
 def conclude(result: "Result", as_json: bool, report: Path | None) -> NoReturn:
     from fallback_ladder.loadtests.report.page import page
     from fallback_ladder.loadtests.report.terminal import show
+    from fallback_ladder.rungs.config import printable
 
+    result = replace(result, command=shlex.join(["ladder", *map(printable, sys.argv[1:])]))
     if as_json:
         typer.echo(result.to_json())
     else:
