@@ -18,12 +18,14 @@ from fallback_ladder.loadtests.bench.cpu_model import cpu_model
 from fallback_ladder.loadtests.bench.findings import Finding, table
 from fallback_ladder.loadtests.bench.proxies import CPU_MODEL, llama_server
 from fallback_ladder.loadtests.bench.rig import Rig, rig
+from fallback_ladder.loadtests.bench.savings import savings
 from fallback_ladder.loadtests.bench.soak import soak
 from fallback_ladder.models import ModelError, ModelSpec, prepare
 
 
 class Part(StrEnum):
     PEERS = "peers"
+    SAVINGS = "savings"
     DOWN = "down"
     STREAMS = "streams"
     GROWTH = "growth"
@@ -33,7 +35,8 @@ class Part(StrEnum):
     SOAK = "soak"
 
 
-_SCALING = {
+_MEASURES = {
+    Part.SAVINGS: savings,
     Part.DOWN: scaling.rungs_down,
     Part.STREAMS: scaling.open_streams,
     Part.GROWTH: scaling.growth,
@@ -90,7 +93,7 @@ async def _measure(part: Part, running: Rig, rounds: int, seconds: float, soak_s
         return await cpu_model(running, prepare(ModelSpec()), rounds)
     if part is Part.SOAK:
         return await soak(running, soak_seconds)
-    return await _SCALING[part](running, rounds, seconds)
+    return await _MEASURES[part](running, rounds, seconds)
 
 
 def _machine() -> str:

@@ -49,6 +49,7 @@ _CHOICES = [{"index": 0, "message": _MESSAGE, "logprobs": None, "finish_reason":
 _WHOLE = _response(dumps(_ENVELOPE | {"object": "chat.completion", "choices": _CHOICES} | _usage(50)))
 _PAGES = {
     b"/health": _response(b""),
+    b"/health_generate": _response(b""),
     b"/metrics": _response(_metrics_page()),
     b"/v1/models": _response(dumps({"data": [{"id": MODEL, "owned_by": "vllm", "max_model_len": 10**6}]})),
 }
@@ -74,7 +75,7 @@ class _Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if not self._body:
-            self._transport.write(_PAGES.get(self._url, _NOT_FOUND))
+            self._transport.write(_PAGES.get(self._url.partition(b"?")[0], _NOT_FOUND))
             return
         request, self._body = loads(bytes(self._body)), bytearray()
         script = dict(part.split("=") for part in request.get("user", "").split())

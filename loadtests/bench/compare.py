@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from statistics import median
 
-import aiohttp
+import httpx2
 
 from fallback_ladder.loadtests.bench.client import BenchError, Request, connected, stream_all
 from fallback_ladder.loadtests.bench.findings import Finding, at_least, at_most, ratios, spread, table
@@ -96,10 +96,10 @@ async def _token_cost(proxy: Proxy, streams: int) -> tuple[float, float]:
 @asynccontextmanager
 async def scraping(proxy: Proxy | None) -> AsyncIterator[None]:
     async def scrape(port: int) -> None:
-        while True:
-            async with aiohttp.request("GET", f"http://127.0.0.1:{port}/metrics") as response:
-                await response.read()
-            await asyncio.sleep(5)
+        async with httpx2.AsyncClient(timeout=None, trust_env=False) as client:
+            while True:
+                await client.get(f"http://127.0.0.1:{port}/metrics")
+                await asyncio.sleep(5)
 
     task = asyncio.create_task(scrape(proxy.port)) if proxy else None
     try:

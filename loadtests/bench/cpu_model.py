@@ -4,7 +4,7 @@ import asyncio
 import time
 from pathlib import Path
 
-import aiohttp
+import httpx2
 
 from fallback_ladder.loadtests.bench.client import KEY, BenchError
 from fallback_ladder.loadtests.bench.findings import Finding, ratios, spread
@@ -33,10 +33,11 @@ async def _speed(proxy: Proxy) -> float:
     messages = [{"role": "user", "content": "Tell me a story."}]
     body = {"model": "chat", "messages": messages, "stream": True, "max_tokens": _TOKENS, "ignore_eos": True}
     url, headers = f"http://127.0.0.1:{proxy.port}/v1/chat/completions", {"authorization": f"Bearer {KEY}"}
-    for _ in range(120):
-        started = time.perf_counter()
-        async with aiohttp.request("POST", url, json=body | {"temperature": 0}, headers=headers) as response:
-            if b'"finish_reason":"length"' in await response.read():
+    async with httpx2.AsyncClient(headers=headers, timeout=300, trust_env=False) as client:
+        for _ in range(120):
+            started = time.perf_counter()
+            response = await client.post(url, json=body | {"temperature": 0})
+            if b'"finish_reason":"length"' in response.content:
                 return _TOKENS / (time.perf_counter() - started)
-        await asyncio.sleep(0.5)  # it listens before it has loaded the model
+            await asyncio.sleep(0.5)  # it listens before it has loaded the model
     raise BenchError("a CPU model server did not answer")

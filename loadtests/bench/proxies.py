@@ -30,7 +30,10 @@ def five_rungs(place: Place) -> dict[str, Any]:
     return {"chat": {"rungs": [*gpus, {"name": "cpu", "kind": "local", "model": CPU_MODEL}, *cache(place)]}}
 
 
-def ladder(ladders: Callable[[Place], dict[str, Any]] = five_rungs, ray: bool = False) -> Launcher:
+def ladder(ladders: Callable[[Place], dict[str, Any]] = five_rungs, ray: bool = False, variant: str = "") -> Launcher:
+    """`variant` names one of `variants.py`."""
+    module = [f"{__package__}.variants", variant] if variant else ["fallback_ladder"]
+
     def launch(place: Place) -> Launch:
         settings = {
             "version": 1,
@@ -39,7 +42,7 @@ def ladder(ladders: Callable[[Place], dict[str, Any]] = five_rungs, ray: bool = 
             "ladders": ladders(place),
         }
         (file := place.folder / "ladder.yaml").write_text(json.dumps(settings))
-        command = [sys.executable, "-P", "-m", "fallback_ladder", "serve", file, "--port", place.port]
+        command = [sys.executable, "-P", "-m", *module, "serve", file, "--port", place.port]
         return Launch(command if ray else [*command, "--no-ray"], says_when_ready="Serving on")
 
     return launch

@@ -68,8 +68,8 @@ async def growth(rig: Rig, rounds: int, seconds: float) -> list[Finding]:
         )
 
     sizes = [(with_endpoints(1), Request.of(size=size)) for size in (10**6, 10**5)]
-    prompts = await _cost_ratios(rig, sizes, rounds, seconds, connections=2)
-    endpoints = await _cost_ratios(rig, [(with_endpoints(count), Request.of()) for count in (100, 10)], rounds, seconds)
+    prompts = await cost_ratios(rig, sizes, rounds, seconds, connections=2)
+    endpoints = await cost_ratios(rig, [(with_endpoints(count), Request.of()) for count in (100, 10)], rounds, seconds)
     return [
         at_most("CPU per request with a 1 MB prompt, against 100 kB", 10, prompts),
         at_most("CPU per request with 100 endpoints, against 10", 10, endpoints),
@@ -88,7 +88,7 @@ async def cache_size(rig: Rig, rounds: int, seconds: float) -> list[Finding]:
         return ladder(lambda place: {"chat": {"rungs": [*servers(h100=place.urls[0]), *cache(place, **settings)]}})
 
     routers = [(await with_entries(count), Request.of()) for count in (200_000, 20_000)]
-    found = await _cost_ratios(rig, routers, rounds, seconds)
+    found = await cost_ratios(rig, routers, rounds, seconds)
     return [at_most("CPU per request with 200,000 cache entries, against 20,000", 1.1, found)]
 
 
@@ -110,7 +110,7 @@ async def probing(rig: Rig, rounds: int, seconds: float) -> list[Finding]:
     return [at_most("Probing 100 endpoints a second, 60 kB of metrics each", 15, shares, "% of a core", digits=1)]
 
 
-async def _cost_ratios(
+async def cost_ratios(
     rig: Rig, pair: list[tuple[Launcher, Request]], rounds: int, seconds: float, connections: int = CONNECTIONS
 ) -> list[float]:
     """The first router's CPU per request against the second's, for each round after a warm-up."""

@@ -23,6 +23,15 @@ def test_a_short_run_reports_each_measure_and_the_soak_loses_no_request():
     assert done.returncode == ("**no**" in done.stdout)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark pins processes to cores, which needs Linux")
+def test_the_router_still_runs_with_each_of_its_optimizations_replaced():
+    flags = ["savings", "--rounds", "1", "--seconds", "0.1"]
+    done = subprocess.run(
+        [sys.executable, "-m", "fallback_ladder.loadtests.bench", *flags], capture_output=True, text=True
+    )
+    assert done.stdout.count("| CPU per request saved by") == 3, done.stderr
+
+
 async def test_a_wrong_answer_stops_the_run():
     wrong = await Backend().start()
     with pytest.raises(BenchError, match="a wrong answer"):
