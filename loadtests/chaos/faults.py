@@ -9,6 +9,7 @@ from random import Random
 from typing import NamedTuple
 
 _ERROR = b'{"error":{"message":"simulated","type":"InternalServerError","code":500}}'
+_EARLY_HINTS = b"HTTP/1.1 103 Early Hints\r\nlink: </a>\r\n\r\n"
 _LAST_CHUNK = b"0\r\n\r\n"
 
 
@@ -31,6 +32,7 @@ class Reply(NamedTuple):
     """The events up to this many come before the first finish reason."""
     aborted: Callable[[int], list[bytes]]
     """The answer as an engine ends it when it is told to abort after this many tokens."""
+    unstreamed: Callable[[], "Reply"]
 
     def head(self, extra: bytes = b"") -> bytes:
         kind = b"text/event-stream" if self.is_stream else b"application/json"
@@ -117,6 +119,15 @@ def _unframed(reply: Reply, chance: Random) -> list[Step]:
     return [head + b"".join(reply.some(chance)), Act.PAUSE, Act.CLOSE]
 
 
+def _cut_after_finish(reply: Reply, chance: Random) -> list[Step]:
+    """Only the usage and the [DONE] are lost."""
+    return [reply.head() + _chunked(reply.events[:-2]), Act.CLOSE] if reply.is_stream else [reply.wire(), Act.CLOSE]
+
+
+def _finish_twice(reply: Reply, chance: Random) -> list[Step]:
+    return _split(reply.wire([*reply.events[:-2], *reply.events[-3:]] if reply.is_stream else None), chance, 2)
+
+
 def _fixed(wire: bytes) -> Callable[[Reply, Random], list[Step]]:
     return lambda reply, chance: [wire]
 
@@ -135,10 +146,16 @@ FAULTS = {
     "unasked gzip": Fault(_compressed),
     "500": Fault(_fixed(response(500, _ERROR))),
     "429": Fault(_fixed(response(429, _ERROR, b"retry-after: 0\r\n")), weight=0.05, overloads=True),
+    "404": Fault(_fixed(response(404, _ERROR)), weight=0.3),
+    "empty 200": Fault(_fixed(response(200, b"")), weight=0.3),
     "web page": Fault(_fixed(response(200, b"<html>Sign in</html>"))),
     "not HTTP": Fault(_fixed(b"\x15\x03\x01\x00\x02\x02\x46")),
     "split bytes": Fault(lambda reply, chance: _split(reply.wire(), chance, 12), breaks=False, weight=2),
     "CRLF and comments": Fault(_other_line_ends, breaks=False),
+    "interim response": Fault(lambda reply, chance: [_EARLY_HINTS, Act.PAUSE, reply.wire()], breaks=False),
+    "cut after the finish": Fault(_cut_after_finish, breaks=False),
+    "finish twice": Fault(_finish_twice, breaks=False),
+    "`stream` ignored": Fault(lambda reply, chance: _split(reply.unstreamed().wire(), chance, 2), breaks=False),
     # In one write. HTTP/1.1 cannot tell a copy that comes after the next request from that request's answer.
     "repeated response": Fault(lambda reply, chance: [reply.wire() * 2], breaks=False),
     "no keep-alive": Fault(lambda reply, chance: [reply.wire(extra=b"connection: close\r\n"), Act.CLOSE], breaks=False),

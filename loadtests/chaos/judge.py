@@ -27,6 +27,10 @@ class Verdict(NamedTuple):
 
 def judge(call: Call, response: Response | None, servers: Sequence[Server]) -> Verdict:
     """`servers` are those of the request's ladder."""
+    if any(attempt.startswith(call.kind.skips) for attempt in call.attempts):
+        return Verdict(WRONG, "sent to a skipped rung")
+    models = {server.model for server in servers}
+    servers = [server for server in servers if server.rung not in call.kind.skips]
     if response is None:
         return Verdict(WRONG, "no answer in time") if call.hang_up_after is None else Verdict(RIGHT, "client hung up")
     if not response.is_complete:
@@ -37,8 +41,10 @@ def judge(call: Call, response: Response | None, servers: Sequence[Server]) -> V
         said = _read(call, bytes(response.body))
     except (Malformed, ValueError, LookupError, TypeError, AttributeError) as error:
         return Verdict(WRONG, "malformed", f"{error!r} in {bytes(response.body[-600:])!r}")
+    if said.model is None:  # a Messages stream names its model only as it begins, before any restart
+        said.model = _writer_of(call, said, models)
     is_cached = dig(said.label, "rung") == CACHE
-    if wrong := _wrong_in(call, said, {server.model for server in servers}):
+    if wrong := _wrong_in(call, said, models):
         return Verdict(WRONG, f"cached and {wrong}" if is_cached else wrong, repr(said))
     if said.error:
         return _judge_break(call, said, servers, response)
@@ -65,6 +71,11 @@ def _read(call: Call, body: bytes) -> Said:
 
 def _right(call: Call, model: str, index: int = 0) -> list[answers.Token]:
     return answers.tokens(call.kind.shape, call.tenant, call.topic, model, index)[: call.kind.limit]
+
+
+def _writer_of(call: Call, said: Said, models: set[str]) -> str | None:
+    parts = _without_old_reasoning(call, said.choice(), models)
+    return next((model for model in sorted(models) if _begins(answers.joined(_right(call, model)), parts)), None)
 
 
 def _wrong_in(call: Call, said: Said, models: set[str]) -> str | None:

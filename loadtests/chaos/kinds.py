@@ -20,6 +20,8 @@ class Kind:
     """The token limit that `fields` sets."""
     choices: int = 1
     ladder: str = "chat"
+    skips: tuple[str, ...] = ()
+    """The rungs that `headers` rules out."""
 
 
 _SCHEMA = {"type": "object", "properties": {"value": {"type": "string"}}}
@@ -31,6 +33,7 @@ KINDS = {
     "chat": Kind(CHAT),
     "lines": Kind(CHAT, Shape(lines=True)),
     "limited": Kind(CHAT, fields={"max_tokens": 6}, limit=6),
+    "skipping": Kind(CHAT, headers={"x-ladder-skip": "top"}, skips=("top",)),
     "completion": Kind(TEXT, fields={"max_tokens": 100}),
     "choices": Kind(CHAT, fields={"n": 2}, choices=2, continues=False),
     "json": Kind(CHAT, Shape(json=True), _JSON, continues=False),

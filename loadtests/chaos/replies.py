@@ -13,6 +13,7 @@ from fallback_ladder.loadtests.chaos.kinds import KINDS
 from fallback_ladder.rungs.codec import dig, dumps
 
 _PROMPT = re.compile(r"<([\w-]+) (\d+)>(.*)", re.DOTALL)
+_WHOLE = {"stream": False}
 _CANARY = [Token("text", "OK")]
 _DERAILED = [Token("text", " [the server was asked to continue text that it did not write]")]
 
@@ -37,7 +38,8 @@ def reply_to(body: Json, tenant: str, model: str) -> Reply:
     def aborted(after: int) -> list[bytes]:
         return writer.write([each[:after] for each in choices], ["abort"] * len(choices))
 
-    return Reply(writer.is_stream, writer.write(choices, finishes), len(choices) + sum(map(len, choices)), aborted)
+    events, before_finish = writer.write(choices, finishes), len(choices) + sum(map(len, choices))
+    return Reply(writer.is_stream, events, before_finish, aborted, lambda: reply_to(body | _WHOLE, tenant, model))
 
 
 def _text(message: Json) -> str:

@@ -25,6 +25,7 @@ from fallback_ladder.loadtests.chaos.stage import SILENCE_SECONDS, Stage, staged
 from fallback_ladder.loadtests.drill.process import DrillError
 
 _PATIENCE_SECONDS = 180  # longer than any series of deadlines and waits that one request can meet
+_BACK_OFF_SECONDS = 0.25  # or the quick refusals of an outage would be much of the run
 _SAMPLES, _TICK_SECONDS = 40, 0.1
 
 
@@ -104,6 +105,8 @@ class _Run:
                 del self._world.calls[call.number]
                 servers = [server for server in stage.servers if server.ladder == call.kind.ladder]
                 self._findings.add(judge(call, response, servers), call)
+                if response and response.status == 503:
+                    await asyncio.sleep(_BACK_OFF_SECONDS)
         finally:
             if client:
                 client.close()
