@@ -25,10 +25,14 @@ def program(name):
 
 
 def shared(*parts):
-    path = ROOT.parent.joinpath("shared", *parts)
-    if not path.exists():
-        pytest.skip(f"the reference files in ../shared/{'/'.join(parts)} are absent")
-    return path
+    """A reference file or folder, from ../shared or from what tests/public_data/fetch.py downloaded."""
+    for folder in (ROOT.parent / "shared", ROOT / ".shared"):
+        if (path := folder.joinpath(*parts)).exists():
+            return path
+    name = "/".join(parts)
+    if name.startswith("captures"):
+        pytest.skip("../shared/captures is absent; these responses of real servers are not public data")
+    pytest.skip(f"../shared/{name} is absent; `uv run tests/public_data/fetch.py` downloads the public data")
 
 
 def free_port():
