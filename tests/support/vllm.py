@@ -64,13 +64,13 @@ class Vllm:
         self.port, self._flags, self._owner = free_port(), flags, owner or os.getpid()
         self.url, self.log = f"http://127.0.0.1:{self.port}", folder / f"vllm-{self.port}.log"
 
-    def launch(self):
+    def launch(self, *more_flags):
         """Returns at once, so that several servers can start together."""
         model = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--served-model-name", MODEL]
-        command = [ROOT / "tests" / "vllm" / "serve.sh", *model, "--port", self.port, *self._flags]
+        command = [ROOT / "tests" / "vllm" / "serve.sh", *model, "--port", self.port, *self._flags, *more_flags]
         with self.log.open("ab") as log:
             detached = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
-            self.process = subprocess.Popen(map(str, command), env=os.environ | {"VLLM_HOME": str(HOME)}, **detached)
+            self.process = subprocess.Popen([*map(str, command)], env=os.environ | {"VLLM_HOME": str(HOME)}, **detached)
             subprocess.Popen(["sh", "-c", _WATCHDOG, str(self._owner), str(self.process.pid)], **detached)
         return self
 
@@ -88,6 +88,15 @@ class Vllm:
     def core(self):
         """The engine core, a child of the API server."""
         return next(child for child in psutil.Process(self.process.pid).children() if "EngineCore" in child.name())
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """The API server goes on answering /health."""
+        (core := self.core).suspend()
+        try:
+            yield
+        finally:
+            core.resume()
 
     def kill(self):
         """kill -9 of every process, as when the machine is taken away."""
