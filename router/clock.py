@@ -11,20 +11,20 @@ _STALL_SECONDS = 0.25  # a tick that is later than this was held up by the loop,
 
 class Clock:
     def __init__(self, real: Callable[[], float] = monotonic) -> None:
-        self._real = real
-        self._lost = 0.0
+        self.real = real  # for what clients waited, stalls included
+        self.stalled_seconds = 0.0
         self._stops_at = real() + _STALL_SECONDS
 
     def now(self) -> float:
-        real = self._real()
-        return (real if real < self._stops_at else self._stops_at) - self._lost
+        real = self.real()
+        return (real if real < self._stops_at else self._stops_at) - self.stalled_seconds
 
     def tick(self) -> float:
         """Tell it that the loop is turning. Call every `TICK_SECONDS`."""
-        real = self._real()
-        self._lost += max(0, real - self._stops_at)
+        real = self.real()
+        self.stalled_seconds += max(0, real - self._stops_at)
         self._stops_at = real + _STALL_SECONDS
-        return real - self._lost
+        return real - self.stalled_seconds
 
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:

@@ -19,12 +19,15 @@ from fallback_ladder.router.live.registry import Registry
 from fallback_ladder.router.live.reload import Reloader
 from fallback_ladder.router.observe.alerts import Alerts
 from fallback_ladder.router.observe.changes import Changes
-from fallback_ladder.router.observe.counters import Counters
+from fallback_ladder.router.observe.counters import STALLED, Counters
 from fallback_ladder.router.observe.journal import Journal
 from fallback_ladder.router.observe.view import Json, view_ladders
-from fallback_ladder.router.request.handler import Completions
+from fallback_ladder.router.request.handler import Handler
+from fallback_ladder.router.request.record import Record
 from fallback_ladder.rungs.config import Settings
 from fallback_ladder.rungs.transport.pools import Pools
+
+_LOOK_SECONDS_EACH = 0.0002  # for each endpoint: about ten times what it takes to look at one
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +52,12 @@ class Replica:
         self._settings, self._hosting, self._journal = settings, hosting, hosting.journal
         self._id, self._started = os.urandom(6).hex(), time.time()
         self._pools, self._counters, self._changes = Pools(), Counters(), Changes(hosting.journal)
-        context = ProberContext(hosting.clock, self._pools, Scrubber(), self._note_changes, self._abandon)
-        self.registry = Registry(context, hosting.is_vetted)
-        self.completions = Completions(self.registry, self._counters, hosting.journal, hosting.sets_request_id)
+        self._clock, self._scrub = hosting.clock, Scrubber()
+        context = ProberContext(hosting.clock, self._pools, self._scrub, self._expect_changes, self._abandon)
+        self.registry = Registry(context)
+        self.handler = Handler(self.registry, self._record, hosting.sets_request_id)
+        self.handler.configure(settings, hosting.is_vetted)
+        self._next_look: asyncio.TimerHandle | None = None
         self.member = Member(hosting.board, self._report, self._apply)
         self._alerts = Alerts(self._pools.fresh, hosting.journal)
         self._models = LocalModels()
@@ -68,18 +74,22 @@ class Replica:
         await self.member.exchange()
         self._tasks += [asyncio.create_task(self.member.run()), asyncio.create_task(self._reload_forever())]
 
+    def view(self) -> Json:
+        """The ladders as this replica sees them."""
+        return view_ladders(self.registry)
+
     def enter(self, phase: Phase) -> None:
-        now = self.registry.clock.now()
-        if phase is not Phase.SERVING and not self.completions.is_closed:
-            self.completions.is_closed, self._cut_at = True, now + self._settings.drain_seconds
-            self._journal.note("draining", open=len(self.completions.open), seconds=self._settings.drain_seconds)
+        now = self._clock.now()
+        if phase is not Phase.SERVING and not self.handler.is_closed:
+            self.handler.is_closed, self._cut_at = True, now + self._settings.drain_seconds
+            self._journal.note("draining", open=len(self.handler.open), seconds=self._settings.drain_seconds)
         if phase is Phase.CUTTING:
             self._cut_at = now
 
     async def drain(self) -> None:
         """Refuse new requests, and return when the open ones have ended."""
         self.enter(Phase.DRAINING)
-        while self.completions.open:  # noqa: ASYNC110 (an event would cost every request)
+        while self.handler.open:  # noqa: ASYNC110 (an event would cost every request)
             await asyncio.sleep(TICK_SECONDS / 2)
 
     async def close(self) -> None:
@@ -94,6 +104,8 @@ class Replica:
             with suppress(BoardUnreachable):
                 await self.member.board.leave(self._id)
         await self.registry.close()
+        if self._next_look:
+            self._next_look.cancel()
         await self._alerts.close()
         await self._pools.close()
         await asyncio.to_thread(self._models.stop)
@@ -102,15 +114,14 @@ class Replica:
     async def _sweep_forever(self) -> None:
         """Every deadline is checked here, so that no request needs a timer of its own."""
         while True:
-            now = self.registry.clock.tick()
-            try:
-                self.completions.tick(now)
-                for prober in self.registry.probers.values():
-                    prober.tick(now)
-                if self._cut_at is not None and now >= self._cut_at:
-                    self.completions.cut()
-            except Exception:
-                log.exception("A round of deadline checks failed")
+            now = self._clock.tick()
+            for check in (self.handler.tick, *(prober.tick for prober in self.registry.probers.values())):
+                try:
+                    check(now)
+                except Exception:
+                    log.exception("A deadline check failed")
+            if self._cut_at is not None and now >= self._cut_at:
+                self.handler.cut()
             await asyncio.sleep(TICK_SECONDS)
 
     async def _reload_forever(self) -> None:
@@ -130,30 +141,46 @@ class Replica:
             self._settings = reloader.settings
             self._counters.seed(self._settings)
             self.registry.configure(self._settings)
+            self.handler.configure(self._settings, self._hosting.is_vetted)
             self._journal.note("reloaded", version=reloader.live.version)
         elif reloader.refused and reloader.refused != refused:
-            self._journal.note("file_refused", reason=self.registry.scrub(reloader.refused))
+            self._journal.note("file_refused", reason=self._scrub(reloader.refused))
 
-    def _note_changes(self) -> None:
-        if self.registry.has_started:
-            self._changes.compare(view_ladders(self.registry))
+    def _record(self, record: Record) -> None:
+        self._counters.count(record)
+        self._journal.request(record)
+
+    def _expect_changes(self) -> None:
+        """Finding what changed means looking at every endpoint, so changes that come together share one look."""
+        if self.registry.has_started and self._next_look is None:
+            delay = _LOOK_SECONDS_EACH * len(self.registry.probers)
+            self._next_look = asyncio.get_running_loop().call_later(delay, self._note_changes)
+
+    def _note_changes(self) -> Json:
+        """Bring the alert timers up to date, and log what has changed. Returns the view that it compared."""
+        if self._next_look:
+            self._next_look.cancel()
+            self._next_look = None
+        for ladder in self.registry.ladders.by_name.values():
+            ladder.check_alert(self._clock.now())
+        self._changes.compare(ladders := self.view())
+        return ladders
 
     def _abandon(self, url: str) -> None:
-        self.completions.abandon(url)
+        self.handler.abandon(url)
 
     def _report(self) -> Report:
-        reloader, ladders = self._hosting.reloader, view_ladders(self.registry)
-        self._changes.compare(ladders)
+        reloader, ladders = self._hosting.reloader, self._note_changes()
         return Report(
             replica=self._id,
             started=self._started,
-            counts=dict(self._counters.counts),
+            counts={**self._counters.counts, STALLED: self._clock.stalled_seconds},
             ladders=ladders,
             config=self._view_config(),
             events=self._changes.take_events(),
             held={url: len(held.flights) for url, held in self.registry.ladders.capacities.items() if held.flights},
-            open=len(self.completions.open),
-            is_draining=self.completions.is_closed,
+            open=len(self.handler.open),
+            is_draining=self.handler.is_closed,
             source=reloader.live if reloader else None,
         )
 
@@ -165,7 +192,7 @@ class Replica:
         return {
             "file": reloader.live.name,
             "version": reloader.live.version,
-            "refused": refused and self.registry.scrub(refused),
+            "refused": refused and self._scrub(refused),
         }
 
     def _apply(self, bulletin: Bulletin) -> None:
@@ -176,8 +203,8 @@ class Replica:
             capacity.elsewhere = bulletin.elsewhere.get(url, 0)
         registry.use_drains(bulletin.drains)
         for name, raised in bulletin.news.items():
-            if lane := registry.lanes.get(name):
-                self._alerts.announce(name, view_ladders(registry)[name], lane.ladder.policy, raised)
+            if live := registry.live.get(name):
+                self._alerts.announce(name, self.view()[name], live.ladder.policy, raised)
         if self._orders and bulletin.orders:
             self._obey(bulletin.orders)
 

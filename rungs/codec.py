@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -48,6 +49,23 @@ def dig(value: Any, *path: str) -> Any:
 def count(value: Any) -> int | None:
     """The value if it is a positive whole number."""
     return value if type(value) is int and 0 < value < 2**53 else None
+
+
+def combine(values: list[Any]) -> Any:
+    """One value from a stream's pieces: texts and lists are joined, objects combined by field, else the last wins."""
+    values = [value for value in values if value is not None]
+    if len(values) <= 1 or any(type(value) is not type(values[0]) for value in values):
+        return values[-1] if values else None
+    if isinstance(values[0], str):
+        return "".join(values)
+    if isinstance(values[0], list):
+        return list(chain.from_iterable(values))
+    if not isinstance(values[0], dict):
+        return values[-1]
+    fields: dict[str, list[Any]] = {}
+    for name, value in chain.from_iterable(value.items() for value in values):
+        fields.setdefault(name, []).append(value)
+    return {name: combine(each) for name, each in fields.items()}
 
 
 def _finite(text: str) -> float:

@@ -12,11 +12,11 @@ from fallback_ladder.models.obtain import find_prepared
 from fallback_ladder.rungs.cache.cache import Cache
 from fallback_ladder.rungs.cache.entry import CacheError
 from fallback_ladder.rungs.cache.sqlite import default_path
+from fallback_ladder.rungs.canary import send_canary
 from fallback_ladder.rungs.config import CacheRung, LocalRung, Policy, Rung, ServerRung, Settings
 from fallback_ladder.rungs.config.discover import Discover
 from fallback_ladder.rungs.config.values import shown_url
 from fallback_ladder.rungs.discovery import Found, follow
-from fallback_ladder.rungs.engines.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.identify import ENGINES, describe
 from fallback_ladder.rungs.transport.failure import Failure, Kind

@@ -9,8 +9,9 @@ from typing import Any
 
 from fallback_ladder.loadtests.plan.scenario import MAX_SERVERS, Sizing
 from fallback_ladder.loadtests.sim.profiles import DEFAULT_MODEL, PROFILES, Profile
-from fallback_ladder.router.core.need import LIMIT_FIELDS, Origin
+from fallback_ladder.router.core.need import Origin
 from fallback_ladder.rungs.config import CacheRung, Ladder, LocalRung, ServerRung, StaticRung, Timings
+from fallback_ladder.rungs.protocols.generation import LIMIT_FIELDS
 
 _PROFILE_WORDS = {
     "h100": r"[hb][123]00|tpu",

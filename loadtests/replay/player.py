@@ -49,16 +49,20 @@ class Leg:
         self.abandon()
         self.player.broke(self.call)
 
-    def abandon(self) -> None:
-        """Leave the server, keeping whatever the client has been sent."""
+    def abandon(self) -> bool:
+        """Leave the server, keeping whatever the client has been sent. Returns whether it got anything from here."""
         self.server.cancel(self.job)
         self.close()
-        call, request = self.call, self.call.request
-        written = call.delivered + self.server.engine.generated(self.job)
+        call, request, before = self.call, self.call.request, self.call.delivered
+        written = before + self.server.engine.generated(self.job)
+        if not request.stream or self.player.policy.hold == "all":
+            return False
         # Reasoning alone is written again, and so are tool calls, which the router holds until they are whole.
-        if request.stream and written > request.reasoning_tokens:
-            call.delivered = min(written, request.reasoning_tokens + request.answer_tokens)
-            call.begun_on = call.begun_on or self.server.stand_in
+        if written <= request.reasoning_tokens:
+            return written > before
+        call.delivered = min(written, request.reasoning_tokens + request.answer_tokens)
+        call.begun_on = call.begun_on or self.server.stand_in
+        return call.delivered > before
 
     def close(self) -> None:
         self.is_over = True

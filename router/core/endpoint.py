@@ -51,6 +51,7 @@ class Endpoint:
         self.full_until = -math.inf
         self.suspect = False  # a request failed here, and a canary has yet to say why
         self.blocked_since: float | None = None  # when a canary timed out, perhaps queued behind long requests
+        self.takes_usage_option: bool | None = None  # whether it accepts `stream_options`; None until that is seen
         self.configure(config, timings)
 
     def configure(self, config: ServerRung | LocalRung, timings: Timings) -> None:
@@ -93,11 +94,8 @@ class Endpoint:
 
     def misfit(self, need: Need) -> Reason | None:
         """Why it could not serve this request even if it were up and idle."""
-        if context := self.context_tokens:
-            # The count is an estimate. A server that checks for itself gets the benefit of the doubt.
-            tokens = need.prompt_tokens if self.config.context_tokens else need.fewest_prompt_tokens
-            if (need.most_prompt_tokens if self.traits.truncates else tokens) >= context:
-                return Reason.TOO_LONG
+        if self._is_too_long(need) and not (need.doubts_length and self._can_judge_length(need)):
+            return Reason.TOO_LONG
         if need.choices > 1 and self.traits.one_choice:
             return Reason.UNSUPPORTED
         if need.continuing and self.description:
@@ -162,6 +160,20 @@ class Endpoint:
         """A server that was failing, or a new pod. A hosted API is warm, as is a working server that the file adds."""
         is_discovered = isinstance(self.config, ServerRung) and self.config.discover is not None
         return (self.health.has_failed or is_discovered) and not self.is_hosted
+
+    def _is_too_long(self, need: Need) -> bool:
+        """By our estimate. A server that checks for itself gets the benefit of the doubt."""
+        if not (context := self.context_tokens):
+            return False
+        tokens = need.prompt_tokens if self.config.context_tokens else need.fewest_prompt_tokens
+        return (need.most_prompt_tokens if self.traits.truncates else tokens) >= context
+
+    def _can_judge_length(self, need: Need) -> bool:
+        """Whether the server itself would now refuse a prompt that is over this rung's limit, and in good time."""
+        stated = self.description.context_tokens if self.description else None
+        if not stated or (self.config.context_tokens or stated) < stated or self.traits.truncates:
+            return False
+        return self.health.state is not State.DOWN and (not self.is_cpu or self._finishes_in_time(need, alone=True))
 
     def _finishes_in_time(self, need: Need, alone: bool) -> bool:
         load, deadlines = self.capacity.load, self.deadlines(need)

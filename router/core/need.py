@@ -5,7 +5,6 @@ from enum import StrEnum
 from msgspec import Struct
 
 TOKENS_PER_EXTRA_SECOND = 2000
-LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 
 
 class Reason(StrEnum):
@@ -23,6 +22,9 @@ class Reason(StrEnum):
     HELD = "held"
     OTHER_MODEL = "other_model"
     MISS = "miss"
+
+
+LASTING = frozenset({Reason.SKIPPED, Reason.UNSUPPORTED, Reason.TOO_LONG})  # asking again will not change these
 
 
 class Origin(Struct, frozen=True):
@@ -45,8 +47,14 @@ class Need(Struct, frozen=True):
     features: frozenset[str] = frozenset()
     allowed: frozenset[str] | None = None  # rung names; None allows all
     conversation: int | None = None
-    continuing: bool = False
-    same_as: Origin | None = None
+    continuing: bool = False  # a broken stream, to be carried on from its text
+    restarting: bool = False  # a broken stream with no text yet, which any model may start again
+    same_as: Origin | None = None  # the model that must continue it
+    doubts_length: bool = False  # a server that checks the prompt's length may have it, whatever our estimate
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.continuing or self.restarting
 
     @property
     def fewest_prompt_tokens(self) -> int:

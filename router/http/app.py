@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import Receive, Scope, Send
 
-from fallback_ladder.router.http.routes import IS_CHAT, build_api
+from fallback_ladder.router.http.apis import APIS
+from fallback_ladder.router.http.routes import build_api
 from fallback_ladder.router.replica import Replica
 
 
@@ -16,7 +17,7 @@ class App:
         self._make_replica = make_replica
         self._replica: Replica | None = None
         self._starting = asyncio.Lock()
-        self._api = build_api(lambda: self.replica)
+        self._other_routes = build_api(lambda: self.replica)
 
     @classmethod
     def of(cls, replica: Replica) -> "App":
@@ -35,12 +36,12 @@ class App:
             await self._live(receive, send)
             return
         replica = self._replica or await self.start()
-        # Completions bypass FastAPI, whose middleware would cost more than the relay itself.
-        chat = IS_CHAT.get(scope["path"].removeprefix(scope.get("root_path", "")))
-        if chat is not None and scope.get("method") == "POST":
-            await replica.completions.serve(scope, receive, send, chat)
+        # Requests for a ladder bypass FastAPI, whose middleware would cost more than the relay itself.
+        api = APIS.get(scope["path"].removeprefix(scope.get("root_path", "")))
+        if api and scope.get("method") == "POST":
+            await replica.handler.serve(scope, receive, send, api)
         else:
-            await self._api(scope, receive, send)
+            await self._other_routes(scope, receive, send)
 
     async def start(self) -> Replica:
         async with self._starting:

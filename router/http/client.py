@@ -5,17 +5,8 @@ from contextlib import suppress
 
 from starlette.types import Message, Receive, Scope, Send
 
+from fallback_ladder.router.http.body import MAX_BODY_BYTES, SMALL_BYTES, BodyBudget, memory_needed, too_large
 from fallback_ladder.router.http.errors import ApiError, Headers
-from fallback_ladder.router.request.sse import frame
-from fallback_ladder.rungs.codec import dumps
-
-MAX_BODY_BYTES = 32 * 2**20
-_LAST_WORD_SECONDS = 1.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 class ClientLeft(Exception):
@@ -23,63 +14,78 @@ class ClientLeft(Exception):
 
 
 class Client:
-    """Made in the task that serves the request."""
+    """It is made in the task that serves the request, and only that task reads and sends.
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    Other tasks may call `watch`, `dismiss` and `send_in_background`. They see `sending` as true only while the
+    request's task is stuck in a write, which means that the client is not reading.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget) -> None:
         self.headers = _by_name(scope["headers"])
-        self.common_headers: Headers = []  # on whatever response it gets
-        self.status: int | None = None
-        self.sending = False  # other tasks see this as true only while the client is not reading
+        self.sending = False
         self.dismissal: Exception | None = None
         task = asyncio.current_task()
         assert task is not None
         self.task = task
-        self._receive, self._send = receive, send
+        self._receive, self._send, self._budget = receive, send, budget
+        self._body_memory = 0
         self._watcher: asyncio.Task[None] | None = None
-        self._served = False
+        self._background: asyncio.Task[None] | None = None
+        self.is_served = False  # the last part of its response has been handed to the host
 
     async def read_body(self) -> bytes:
         stated = self.headers.get(b"content-length", b"")
         if stated.isdigit() and int(stated[-20:]) > MAX_BODY_BYTES:
-            raise _too_large()
+            raise too_large()
         if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise ApiError(415, "unsupported_encoding", "The request body must not be compressed.")
-        parts, size = [], 0
-        while True:
+        parts, size, has_more = [], 0, True
+        while has_more:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise ClientLeft
             parts.append(part := message.get("body", b""))
-            if (size := size + len(part)) > MAX_BODY_BYTES:
-                raise _too_large()
-            if not message.get("more_body"):
-                return b"".join(parts)
+            has_more, size = message.get("more_body", False), size + len(part)
+            if size > MAX_BODY_BYTES:
+                raise too_large()
+            if size > SMALL_BYTES:
+                self._reserve(size, size)
+        body = b"".join(parts)
+        if size > SMALL_BYTES:
+            self._reserve(memory_needed(body), size)
+        return body
 
-    async def respond(self, status: int, headers: Headers, body: bytes) -> None:
-        framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await self._start(status, framing + headers)
-        await self.write(body, more=False)
-
-    async def start_stream(self, headers: Headers) -> None:
-        await self._start(200, _STREAM_HEADERS + headers)
-
-    async def write(self, data: bytes, more: bool = True) -> None:
-        self.sending, self._served = True, not more
+    async def send(self, start: tuple[int, Headers] | None, data: bytes, more: bool) -> None:
+        """Send part of the body, after the response's status and headers if `start` gives them."""
+        self.sending = True
         try:
+            if self._background:
+                await asyncio.wait([self._background])
+                self._background = None
+            if start:
+                await self._send(_start_message(start))
+            self.is_served = not more
             await self._send({"type": "http.response.body", "body": data, "more_body": more})
         except OSError:
             raise ClientLeft from None
         finally:
             self.sending = False
 
-    async def fail(self, error: ApiError) -> None:
-        """Report an error in whichever way is still open."""
-        with suppress(ClientLeft, TimeoutError):
-            async with asyncio.timeout(_LAST_WORD_SECONDS):
-                if self.status is None:
-                    await self.respond(error.status, error.headers, dumps(error.body))
-                elif not self._served:
-                    await self.write(frame(error.body), more=False)
+    @property
+    def is_idle(self) -> bool:
+        """Nothing is being sent, and more may be."""
+        return not (self.sending or self.is_served or (self._background and not self._background.done()))
+
+    def send_in_background(self, start: tuple[int, Headers] | None, data: bytes) -> None:
+        """Only while it `is_idle`. The request's own next write waits for this one."""
+
+        async def send() -> None:
+            with suppress(OSError):  # the request's own task finds out that the client has left
+                if start:
+                    await self._send(_start_message(start))
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+        self._background = asyncio.create_task(send())
 
     def watch(self) -> None:
         """Start to listen for a hang-up. It costs a task, which a quick request does without."""
@@ -95,22 +101,24 @@ class Client:
     def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
+        if self._background:
+            self._background.cancel()
+        if self._body_memory:
+            self._reserve(0, 0)
 
-    async def _start(self, status: int, headers: Headers) -> None:
-        message: Message = {"type": "http.response.start", "status": status, "headers": headers + self.common_headers}
-        self.status, self.sending = status, True
-        try:
-            await self._send(message)
-        except OSError:
-            raise ClientLeft from None
-        finally:
-            self.sending = False
+    def _reserve(self, memory: int, body_bytes: int) -> None:
+        self._budget.change(self._body_memory, memory, body_bytes)
+        self._body_memory = memory
 
     async def _await_hang_up(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        if not self._served:
+        if not self.is_served:
             self.dismiss(ClientLeft())
+
+
+def _start_message(start: tuple[int, Headers]) -> Message:
+    return {"type": "http.response.start", "status": start[0], "headers": start[1]}
 
 
 def _by_name(pairs: Headers) -> dict[bytes, bytes]:
@@ -121,7 +129,3 @@ def _by_name(pairs: Headers) -> dict[bytes, bytes]:
             values.setdefault(name, []).append(value)
         headers = {name: b",".join(each) for name, each in values.items()}
     return headers
-
-
-def _too_large() -> ApiError:
-    return ApiError(413, "request_too_large", f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB.")

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from fallback_ladder.router.fleet.member import BoardUnreachable
 from fallback_ladder.router.http.errors import ApiError, invalid, quoted, unavailable
 from fallback_ladder.router.live.drains import Drain, shown_url
-from fallback_ladder.router.observe.view import Json, view_ladders
+from fallback_ladder.router.observe.view import Json
 from fallback_ladder.router.replica import Replica
 
 _MAX_BODY_BYTES = 2**16
@@ -32,7 +32,7 @@ async def start(replica: Replica, request: Request) -> Json:
     endpoint = _endpoint(_rung(replica, order), order)
     drain = Drain(order.ladder, order.rung, endpoint, order.seconds and time.time() + order.seconds)
     await _through_board(replica, replica.member.board.start_drain(drain))
-    return {"drain": asdict(drain), "serving_from": view_ladders(replica.registry).get(order.ladder, {}).get("rung")}
+    return {"drain": asdict(drain), "serving_from": replica.view().get(order.ladder, {}).get("rung")}
 
 
 async def end(replica: Replica, request: Request) -> Json:
@@ -48,7 +48,7 @@ async def end(replica: Replica, request: Request) -> Json:
     ended = await _through_board(replica, replica.member.board.end_drains(order.ladder, order.rung, endpoint))
     if unknown and not ended:
         raise unknown
-    rungs = view_ladders(replica.registry).get(order.ladder, {}).get("rungs", ())
+    rungs = replica.view().get(order.ladder, {}).get("rungs", ())
     rung: Json = next((rung for rung in rungs if rung["name"] == order.rung), {})
     return {"ended": ended, "state": rung.get("state"), "reason": rung.get("reason")}
 
@@ -84,7 +84,7 @@ async def _through_board(replica: Replica, call: Awaitable[T]) -> T:
 
 
 def _rung(replica: Replica, order: _Order) -> Json:
-    ladders = view_ladders(replica.registry)
+    ladders = replica.view()
     if order.ladder not in ladders:
         raise _unknown("ladder", order.ladder, list(ladders))
     rungs: dict[str, Json] = {rung["name"]: rung for rung in ladders[order.ladder]["rungs"]}

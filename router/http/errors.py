@@ -1,6 +1,7 @@
 """Errors as an OpenAI client expects them."""
 
 import random
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from fallback_ladder.rungs.transport.failure import ServerError
 
 Headers = list[tuple[bytes, bytes]]
 _LONGEST_QUOTE = 4000
+_SHORTEST_REAL_KEY = 8
 
 
 class ApiError(Exception):
@@ -29,32 +31,36 @@ class Scrubber:
     """Takes the ladder file's secrets out of text that a server wrote."""
 
     def __init__(self) -> None:
-        self._secrets: list[str] = []
+        self._secrets: set[str] = set()
+        self._pattern: re.Pattern[str] | None = None
 
     def learn(self, secrets: Iterable[str]) -> None:
         """Earlier ones are kept: a request that began before a rotation still carries them."""
-        self._secrets = sorted({*self._secrets, *secrets}, key=len, reverse=True)
+        if new := set(secrets) - self._secrets:
+            self._secrets |= new
+            self._pattern = re.compile("|".join(map(_pattern, sorted(self._secrets, key=len, reverse=True))))
 
     def __call__(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[hidden]")
-        return text
+        return self._pattern.sub("[hidden]", text) if self._pattern else text
+
+
+def _pattern(secret: str) -> str:
+    """A short key, such as the placeholder `x`, counts only where it stands alone and not inside a word."""
+    return re.escape(secret) if len(secret) >= _SHORTEST_REAL_KEY else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
 
 
 def invalid(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, None, message, param=param)
 
 
-def relayed(said: ServerError, scrub: Scrubber) -> ApiError:
+def relayed(theirs: ServerError, scrub: Scrubber) -> ApiError:
     """A server's complaint about the request."""
 
     def clean(text: str | None) -> str | None:
         return text and scrub(text)[:_LONGEST_QUOTE]
 
-    status = said.status if said.status < 500 else 400
-    error = ApiError(
-        status, clean(said.code), clean(said.message) or "", param=clean(said.param), kind=clean(said.type)
-    )
+    status, message = theirs.status if theirs.status < 500 else 400, clean(theirs.message) or ""
+    error = ApiError(status, clean(theirs.code), message, param=clean(theirs.param), kind=clean(theirs.type))
     error.is_ours = False
     return error
 
@@ -64,6 +70,10 @@ def unavailable(code: str, message: str) -> ApiError:
     error = ApiError(503, code, message)
     error.headers.append((b"retry-after", b"%d" % random.randint(1, 4)))
     return error
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "internal_error", "The router failed on this request. Its log has the details.")
 
 
 def shutting_down() -> ApiError:

@@ -1,4 +1,4 @@
-"""Every route but the two that answer completions."""
+"""Every route but those that send a request down a ladder."""
 
 import time
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from fallback_ladder.router.http import drain_routes
+from fallback_ladder.router.http.apis import APIS
 from fallback_ladder.router.http.errors import ApiError, shutting_down
 from fallback_ladder.router.observe import metrics
 from fallback_ladder.router.observe.page import PAGE, PAGE_HEADERS
@@ -17,7 +18,6 @@ from fallback_ladder.rungs.codec import dumps
 from fallback_ladder.rungs.config import Key
 
 _NO_SUCH_ROUTE = "There is no such route. Completions are at POST /v1/chat/completions, so a base URL ends in /v1."
-IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 
 
 def build_api(replica: Callable[[], Replica]) -> FastAPI:
@@ -25,10 +25,10 @@ def build_api(replica: Callable[[], Replica]) -> FastAPI:
     created = int(time.time())
 
     def identify(request: Request) -> Key | None:
-        return replica().registry.keyring.identify(dict(request.scope["headers"]), request.scope)
+        return replica().handler.keyring.identify(dict(request.scope["headers"]), request.scope)
 
     def require_admin(request: Request) -> None:
-        replica().registry.keyring.require_admin(dict(request.scope["headers"]), request.scope)
+        replica().handler.keyring.require_admin(dict(request.scope["headers"]), request.scope)
 
     def model(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": created, "owned_by": "fallback-ladder"}
@@ -36,11 +36,11 @@ def build_api(replica: Callable[[], Replica]) -> FastAPI:
     @api.get("/v1/models")
     async def models(request: Request) -> Response:
         """The ladders and aliases that this key may use."""
-        return _json({"object": "list", "data": [*map(model, replica().registry.catalogue.names(identify(request)))]})
+        return _json({"object": "list", "data": [*map(model, replica().handler.catalogue.names(identify(request)))]})
 
     @api.get("/v1/models/{name:path}")
     async def one_model(name: str, request: Request) -> Response:
-        replica().registry.catalogue.resolve(name, identify(request))
+        replica().handler.catalogue.resolve(name, identify(request))
         return _json(model(name))
 
     @api.get("/healthz")
@@ -50,7 +50,7 @@ def build_api(replica: Callable[[], Replica]) -> FastAPI:
     @api.get("/readyz")
     async def readyz() -> Response:
         """Ready means probed once and not draining, even with every rung down."""
-        if replica().completions.is_closed:
+        if replica().handler.is_closed:
             raise shutting_down()
         return _json({"status": "ready"})
 
@@ -88,7 +88,7 @@ def build_api(replica: Callable[[], Replica]) -> FastAPI:
 
     @api.exception_handler(HTTPException)
     async def misrouted(request: Request, error: HTTPException) -> Response:
-        status = 405 if request.scope["path"] in IS_CHAT else error.status_code
+        status = 405 if request.scope["path"] in APIS else error.status_code
         message = _NO_SUCH_ROUTE if status == 404 else f"This route does not take {request.method[:10]}."
         return await refuse(request, ApiError(status, "unknown_route", message))
 

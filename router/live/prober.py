@@ -14,7 +14,7 @@ from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.probes import Result
 from fallback_ladder.router.http.errors import Scrubber
-from fallback_ladder.rungs.engines.canary import send_canary
+from fallback_ladder.rungs.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description
 from fallback_ladder.rungs.engines.identify import ENGINES, describe
 from fallback_ladder.rungs.transport.failure import Failure, Kind

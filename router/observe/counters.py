@@ -12,6 +12,7 @@ Series = tuple[Any, ...]
 Counts = dict[Series, float]
 REQUESTS, TOKENS, PASSED, TRANSITIONS = "requests", "tokens", "passed", "transitions"
 FIRST_TOKENS, FIRST_TOKEN_SECONDS = "first_tokens", "first_token_seconds"
+STALLED: Series = ("stalled", NONE, NONE)  # seconds, of no ladder or rung
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
 _ANSWERS = {"cache": Outcome.CACHED, "static": Outcome.STATIC}
 
@@ -25,10 +26,10 @@ class Counters:
         counts[REQUESTS, ladder, record.rung, tenant, record.outcome] += 1
         for rung, reason in record.reasons.items():
             counts[PASSED, ladder, rung, reason] += 1
-        if record.prompt_tokens:
-            counts[TOKENS, ladder, record.rung, tenant, "prompt"] += record.prompt_tokens
-        for rung, tokens in record.completion_tokens.items():
-            counts[TOKENS, ladder, rung, tenant, "completion"] += tokens
+        for attempt in record.attempts:
+            if attempt.prompt_tokens or attempt.completion_tokens:
+                counts[TOKENS, ladder, attempt.rung, tenant, "prompt"] += attempt.prompt_tokens
+                counts[TOKENS, ladder, attempt.rung, tenant, "completion"] += attempt.completion_tokens
         if record.first_token:
             rung, seconds = record.first_token
             counts[FIRST_TOKENS, ladder, rung, bisect_left(FIRST_TOKEN_BUCKETS, seconds)] += 1

@@ -11,6 +11,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec.structs import asdict
+
 from fallback_ladder.router.request.record import Record
 from fallback_ladder.rungs.codec import dumps
 
@@ -39,7 +41,8 @@ class Journal:
     def note(self, event: str, **fields: Any) -> None:
         self._add({"time": time.time(), "event": event, **fields})
 
-    def request(self, record: Record, status: int | None, now: float) -> None:
+    def request(self, record: Record) -> None:
+        attempts = record.attempts
         line = {
             "time": time.time(),
             "event": "request",
@@ -48,17 +51,19 @@ class Journal:
             "tenant": record.tenant,
             "rung": record.rung,
             "outcome": record.outcome,
-            "status": status,
+            "status": record.status,
             "stream": record.stream,
             "reasons": record.reasons,
-            "seconds": round(now - record.started, 4),
+            "seconds": round(record.seconds, 4),
             "first_token_seconds": record.first_token and round(record.first_token[1], 4),
             "waited_seconds": round(record.waited, 4),
-            "prompt_tokens": record.prompt_tokens,
-            "completion_tokens": sum(record.completion_tokens.values()),
+            "prompt_tokens": attempts[0].prompt_tokens if attempts else 0,
+            "completion_tokens": attempts[0].completion_tokens if attempts else 0,
         }
-        if record.failures or record.error:
-            line.update(failures=record.failures, resumed_from=record.resumed_from, error=record.error)
+        if record.error or len(attempts) > 1 or (attempts and attempts[0].failure):
+            line.update(_setbacks(record))
+        if attempts and any(attempt.estimated for attempt in attempts):
+            line["estimated"] = True
         if record.traceparent:
             line["traceparent"] = record.traceparent
         self._add(line)
@@ -86,6 +91,22 @@ class Journal:
             if lines:
                 with suppress(OSError):
                     self._sink(b"\n".join(map(dumps, lines)) + b"\n")
+
+
+def _setbacks(record: Record) -> dict[str, Any]:
+    """The fields of a request that did not simply end on its first attempt."""
+    attempts = record.attempts
+    # A later attempt's prompt may hold part of the answer, so the first that a server counted is the client's own.
+    prompts = [attempt for attempt in attempts if attempt.prompt_tokens]
+    exact = [attempt for attempt in prompts if not attempt.estimated and not record.resumed_from]
+    return {
+        "prompt_tokens": (exact or prompts)[0].prompt_tokens if prompts else 0,
+        "completion_tokens": sum(attempt.completion_tokens for attempt in attempts),
+        "failures": [f"{attempt.rung}: {attempt.failure}" for attempt in attempts if attempt.failure],
+        "attempts": [asdict(attempt) for attempt in attempts],
+        "resumed_from": record.resumed_from,
+        "error": record.error,
+    }
 
 
 class JournalHandler(logging.Handler):

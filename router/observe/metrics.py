@@ -40,6 +40,8 @@ class _Page(Collector):
                 if series[0] == kind:
                     counter.add_metric([str(label) for label in series[1:]], value)
             yield counter
+        stalls = "Time during which a replica's event loop was held up, so that all of its requests waited."
+        yield CounterMetricFamily("ladder_loop_stall_seconds", stalls, self._totals.get(counters.STALLED, 0))
         yield self._first_tokens()
         yield from self._gauges()
 

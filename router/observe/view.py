@@ -1,34 +1,33 @@
 """The ladders as one replica sees them, in the shape of the status JSON."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.ladder import RungState
 from fallback_ladder.router.core.need import Need
+from fallback_ladder.router.live.directory import Directory
 from fallback_ladder.router.live.drains import BY_OPERATOR, shown_url
+from fallback_ladder.router.live.ladder import LiveLadder
+from fallback_ladder.router.live.registry import Registry
 from fallback_ladder.rungs.config import CacheRung, Rung, ServerRung, StaticRung
 from fallback_ladder.rungs.discovery import Found
-
-if TYPE_CHECKING:
-    from fallback_ladder.router.live.registry import LiveLadder, Registry
 
 Json = dict[str, Any]
 _TYPICAL = Need(prompt_tokens=128)
 _DISABLED = "disabled in the ladder file"
 
 
-def view_ladders(registry: "Registry") -> Json:
+def view_ladders(registry: Registry) -> Json:
     now = registry.clock.now()
-    return {name: _ladder(lane, registry, now) for name, lane in registry.lanes.items()}
+    return {name: _ladder(live, registry.directory, now) for name, live in registry.live.items()}
 
 
-def _ladder(lane: "LiveLadder", registry: "Registry", now: float) -> Json:
-    ladder = lane.ladder
-    ladder.check_alert(now)
-    rungs = [_model_rung(rung, registry.found(rung.config), ladder.demand(rung, now), now) for rung in ladder.rungs]
+def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:
+    ladder = live.ladder
+    rungs = [_model_rung(rung, directory.found(rung.config), ladder.demand(rung, now), now) for rung in ladder.rungs]
     recovering = [rung for rung in rungs if rung["state"] == State.RECOVERING]
-    floors = [_floor_rung(rung, lane, registry) for rung in (ladder.cache, ladder.static) if rung]
+    floors = [_floor_rung(rung, live) for rung in (ladder.cache, ladder.static) if rung]
     serving = [rung for rung in rungs if rung["state"] == State.UP] or recovering
     serving += [rung for rung in floors if rung["state"] == State.UP]
     return {
@@ -38,7 +37,7 @@ def _ladder(lane: "LiveLadder", registry: "Registry", now: float) -> Json:
         "degraded_seconds": round(ladder.alert.seconds(now), 1),
         "max_degraded_seconds": ladder.policy.max_degraded_seconds,
         "alert": ladder.alert.firing,
-        "waiting": len(lane.line),
+        "waiting": len(live.queue),
         "rungs": rungs + floors,
     }
 
@@ -49,11 +48,11 @@ def _rung(config: Rung, state: State, reason: str | None) -> Json:
     return named | {"in_flight": 0, "demand": 0.0, "endpoints": []} | blank
 
 
-def _floor_rung(config: CacheRung | StaticRung, lane: "LiveLadder", registry: "Registry") -> Json:
-    if not config.enabled or config.name in lane.ladder.drained:
+def _floor_rung(config: CacheRung | StaticRung, live: LiveLadder) -> Json:
+    if not config.enabled or config.name in live.ladder.drained:
         return _rung(config, State.DRAINING, BY_OPERATOR if config.enabled else _DISABLED)
-    problem = lane.cache.problem if lane.cache and isinstance(config, CacheRung) else None
-    return _rung(config, State.DOWN, registry.scrub(problem)) if problem else _rung(config, State.UP, None)
+    problem = live.cache.problem if live.cache and isinstance(config, CacheRung) else None
+    return _rung(config, State.DOWN, live.scrub(problem)) if problem else _rung(config, State.UP, None)
 
 
 def _model_rung(rung: RungState, found: Found, demand: float, now: float) -> Json:

@@ -1,48 +1,59 @@
-"""One call to one server, with one classified outcome.
+"""One request's stay on one endpoint."""
 
-An attempt holds its slot from construction until `close`. Inside `with attempt:`, every way of failing comes out
-as Failure. It has no timer of its own: the router calls `tend` ten times a second.
-"""
-
+import re
+from collections.abc import Mapping
 from types import TracebackType
+from typing import Any
 
+from fallback_ladder.router.core import limits, retries
 from fallback_ladder.router.core.ladder import RungState
+from fallback_ladder.router.core.need import Need
 from fallback_ladder.router.http.client import Client, ClientLeft
 from fallback_ladder.router.live.prober import Prober
 from fallback_ladder.router.request import outgoing
-from fallback_ladder.router.request.body import Ask
+from fallback_ladder.router.request.record import AttemptRecord
+from fallback_ladder.rungs.codec import count, dig
+from fallback_ladder.rungs.protocols.base import Request
 from fallback_ladder.rungs.transport.connection import Connection, header_lines
 from fallback_ladder.rungs.transport.failure import Failure, Kind, from_response
 
 _MAX_ERROR_BYTES = 2**20
-_STALE_SOCKET_SECONDS = 1.0  # a connection lost this soon was most likely closed while it lay idle
-_USAGE_SECONDS = 2.0  # after the finish
-_WORTH_REPEATING = (Kind.REFUSED, Kind.BROKEN, Kind.FAILED)
+_USAGE_SECONDS = 2.0  # how long to wait for the usage, after the finish
+_PROMPT_ALONE = re.compile(r"even without any output|exceed_context_size")  # vLLM and llama.cpp: no limit would fit
 
 
 class Attempt:
-    def __init__(self, rung: RungState, prober: Prober, ask: Ask, client: Client) -> None:
-        self.rung, self.prober, self.endpoint, self.ask = rung, prober, prober.endpoint, ask
+    """It holds its slot from construction until `close`, and makes one call, or more if `try_again` says so.
+
+    - A call runs inside `with attempt:`, and every way of failing comes out of that as a Failure.
+    - It has no timer of its own. The router calls `tick` ten times a second, which may interrupt the call.
+    - However it ends, `close` gives the tokens that the server read and wrote.
+    """
+
+    def __init__(self, rung: RungState, prober: Prober, request: Request, need: Need, client: Client) -> None:
+        self.rung, self.prober, self.endpoint, self.request = rung, prober, prober.endpoint, request
         self.is_finished = False  # the answer is complete, and only its usage may follow
-        self._client, self._clock = client, prober.clock
-        self._heard = self._clock.now()
-        self.flight = self.endpoint.begin(ask.need, self._heard)
-        self.deadlines = self.endpoint.deadlines(ask.need)
-        self._limit = outgoing.answer_limit(ask.need, self.endpoint)
+        self._need, self._client, self._clock = need, client, prober.clock
+        self._last_output = self._clock.now()
+        self.flight = self.endpoint.begin(need, self._last_output)
+        self.deadlines = self.endpoint.deadlines(need)
+        self._limit = limits.first_limit(need, self.endpoint)
+        self._asks_for_usage = request.stream and self.endpoint.takes_usage_option is not False
         self._connection: Connection | None = None
-        self._is_repeat = False
-        self._responded = False
-        self._calling = False
+        self._is_calling = self._is_repeat = self._has_responded = self._was_read = False
         self._interruption: Failure | None = None
-        self._closed = False
+        self._prompt_tokens = self._completion_tokens = 0
+        self._is_estimate = False
 
     def __enter__(self) -> None:
-        self._calling = True
+        self._is_calling, self._has_responded, self._was_read = True, False, False
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._calling = False
+        self._is_calling = False
         if connection := self._connection:
-            self._connection, self._responded = None, bool(connection.status)
+            self._connection, self._has_responded = None, bool(connection.status)
+            is_moved = self._interruption is not None and self._interruption.kind is Kind.MOVED
+            self._was_read = not is_moved and (connection.status == 200 or not isinstance(error, Failure))
             if error is None or connection.is_complete:
                 self.prober.pools.completions.keep(connection)
             else:
@@ -50,38 +61,58 @@ class Attempt:
         if self._interruption and self._client.task.uncancel() == 0:
             raise self._interruption from None
 
-    async def send(self, trace: dict[str, str]) -> Connection:
+    async def send(self, tenant: str | None, trace: Mapping[str, str]) -> Connection:
         """The connection to read the answer from, once its status says that all is well."""
-        server, pool = self.prober.server, self.prober.pools.completions
-        head = server.head("/chat/completions" if self.ask.chat else "/completions") + header_lines(trace)
-        idle = None if self._is_repeat else pool.reuse(server.address)
-        self._connection = connection = idle or await pool.open(server.address)
-        status = await connection.send(head, server.encode(outgoing.body_for(self.ask, self.endpoint, self._limit)))
+        server, pool, protocol = self.prober.server, self.prober.pools.completions, self.request.protocol
+        head = server.head(protocol.route) + header_lines(trace) if trace else server.head(protocol.route)
+        idle = None if self._is_repeat else pool.reuse(server.address, tenant)
+        self._connection = connection = idle or await pool.open(server.address, tenant)
+        body = outgoing.body_for(self.request, self.endpoint, self._limit, self._asks_for_usage)
+        status = await connection.send(head, server.encode(body))
         if status >= 300:
-            raise from_response(status, await connection.read_up_to(_MAX_ERROR_BYTES), connection.retry_after)
+            failure = from_response(status, await connection.read_up_to(_MAX_ERROR_BYTES), connection.retry_after)
+            if protocol.is_unserved(failure):
+                raise Failure(Kind.UNSUPPORTED, f"HTTP {status}: the server does not serve {protocol.route}")
+            raise failure
+        if self.request.stream and self.endpoint.takes_usage_option is None:
+            self.endpoint.takes_usage_option = self._asks_for_usage
         return connection
 
-    def heard(self) -> float:
-        """Real output arrived. Returns the seconds of silence that it ended."""
-        now, earlier = self._clock.now(), self._heard
-        self._heard = now
+    def note_output(self) -> float:
+        """The server is producing, whether or not the client gets to see it yet. Returns the silence that this ends."""
+        now, earlier = self._clock.now(), self._last_output
+        self._last_output = now
         self.endpoint.capacity.output(self.flight, now)
         return now - earlier
 
+    def count(self, usage: Any, estimated_answer: int) -> None:
+        """Add the tokens of the call that has just ended. `usage` is what the server reported, if anything."""
+        prompt, completion = count(dig(usage, "prompt_tokens")), count(dig(usage, "completion_tokens"))
+        if prompt or self._was_read:
+            self._prompt_tokens += prompt or self._need.prompt_tokens
+            self._completion_tokens += completion or estimated_answer
+            self._is_estimate |= not prompt or (not completion and estimated_answer > 0)
+
     def try_again(self, failure: Failure) -> bool:
-        """Prepare a second call to the same server, if this failure may say nothing about it."""
-        if self.flight.answering or self._interruption:
+        """Prepare another call to the same server, if that may fare better. The client must have had nothing of it."""
+        if self._interruption:
             return False
+        self.is_finished = False
+        if amended := self.request.protocol.amend(self.request, failure):
+            self.request = amended
+            return True
         if failure.kind is Kind.TOO_LONG:
-            sent, self._limit = self._limit, outgoing.squeezed_limit(self.ask.need, self.endpoint)
-            return self._limit != sent
+            error = failure.error
+            has_room = error and error.status != 413 and not _PROMPT_ALONE.search(f"{error.type} {error.message}")
+            self._limit = limits.smaller_limit(self._need, self.endpoint, self._limit) if has_room else None
+            return self._limit is not None
+        if failure.kind is Kind.REJECTED and self._may_have_refused_usage():
+            self._asks_for_usage = False
+            return True
         if self._is_repeat:
             return False
-        self._is_repeat = True  # so it gets a fresh connection
-        if self.endpoint.is_balanced:
-            return failure.kind in _WORTH_REPEATING
-        is_early = self._clock.now() - self.flight.started < _STALE_SOCKET_SECONDS
-        return failure.kind is Kind.BROKEN and not self._responded and is_early
+        self._is_repeat, seconds = True, self._clock.now() - self.flight.started
+        return retries.is_worth_repeating(self.endpoint, failure.kind, self._has_responded, seconds)
 
     def tick(self, now: float) -> None:
         flight, deadlines = self.flight, self.deadlines
@@ -91,8 +122,8 @@ class Attempt:
                 self._client.dismiss(ClientLeft())
             self.interrupt(Failure(Kind.TIMEOUT, f"no complete answer in {deadlines.total:g} s"))
         elif flight.paused:
-            self._heard = now  # the silence is the client's doing
-        elif now - self._heard >= (patience := self._patience()):
+            self._last_output = now  # the server is silent only because the client is not reading
+        elif now - self._last_output >= (patience := self._patience()):
             what = "the stream was silent for" if flight.answering else "no first token in"
             self.interrupt(Failure(Kind.TIMEOUT, f"{what} {patience:.3g} s"))
 
@@ -101,17 +132,23 @@ class Attempt:
         return now - flight.started >= self.deadlines.move and self.endpoint.capacity.is_queued(flight)
 
     def interrupt(self, failure: Failure) -> bool:
-        """Fail the call from outside its task; never in the middle of a write, which could lose text."""
-        if not self._calling or self._interruption or self._client.sending:
+        """Fail the call from outside its task. That is refused in the middle of a write, which could lose text."""
+        if not self._is_calling or self._interruption or self._client.sending:
             return False
         self._interruption = failure
         self._client.task.cancel()
         return True
 
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self.endpoint.end(self.flight, self._clock.now())
+    def close(self, failure: Failure | None = None) -> AttemptRecord:
+        """Free the slot. Call it once."""
+        self.endpoint.end(self.flight, self._clock.now())
+        summary = failure.summary if failure else None
+        return AttemptRecord(self.rung.name, self._prompt_tokens, self._completion_tokens, self._is_estimate, summary)
+
+    def _may_have_refused_usage(self) -> bool:
+        """An API of an unknown kind may reject the `stream_options` that the router added."""
+        is_unknown = self.endpoint.takes_usage_option is None and outgoing.engine_of(self.endpoint).name == "openai"
+        return is_unknown and self._asks_for_usage and not self.request.body.get("stream_options")
 
     def _patience(self) -> float:
         if self.is_finished:

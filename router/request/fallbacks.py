@@ -1,112 +1,103 @@
 """What is left when no model can answer: the cache, the static answer, or a refusal."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
-from fallback_ladder.router.core.need import Reason
+from fallback_ladder.router.core.ladder import LadderState
+from fallback_ladder.router.core.need import LASTING, Need, Reason
 from fallback_ladder.router.core.selector import exclusion
 from fallback_ladder.router.http.errors import ApiError, listing, unavailable
-from fallback_ladder.router.live.registry import LiveLadder
-from fallback_ladder.router.request import answer
-from fallback_ladder.router.request.body import Ask
-from fallback_ladder.router.request.record import Outcome, Record
-from fallback_ladder.router.request.reply import Reply
+from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.request.terms import Terms
 from fallback_ladder.rungs.cache.entry import CacheError, cache_key
 from fallback_ladder.rungs.codec import dumps
 from fallback_ladder.rungs.config import CacheRung, StaticRung
-from fallback_ladder.rungs.engines.answers import read_whole
+from fallback_ladder.rungs.protocols.base import Json, Request
 from fallback_ladder.rungs.transport.failure import Failure
 
-LASTING = frozenset({Reason.SKIPPED, Reason.UNSUPPORTED, Reason.TOO_LONG})  # asking again will not change these
+
+@dataclass(slots=True)
+class Complaints:
+    """The first error of each kind that a server gave, which the client gets if nothing answers."""
+
+    too_long: ApiError | None = None
+    rejection: ApiError | None = None
 
 
-class LastResort:
-    def __init__(
-        self, lane: LiveLadder, ask: Ask, terms: Terms, tenant: str | None, reply: Reply, record: Record
-    ) -> None:
-        self.rejection: ApiError | None = None  # a lower rung's 400
-        self.too_long: ApiError | None = None  # as a server put it
-        self._lane, self._ask, self._terms, self._tenant = lane, ask, terms, tenant
-        self._reply, self._record = reply, record
-        self._passed: dict[str, Reason] = {}
+def remember(
+    live: LiveLadder, request: Request, terms: Terms, writers: Sequence[str], answer: Json, encoded: bytes | None = None
+) -> None:
+    """`writers` are the rungs that wrote the answer."""
+    if not (live.cache and live.cache.config.enabled and request.protocol.is_worth_caching(answer)):
+        return
+    if standing := _standing(live.ladder.names, *writers):
+        live.cache.remember(_key(live, request, terms), encoded or dumps(answer), *standing)
 
-    def remember(self, whole: dict[str, Any] | None, encoded: bytes | None = None) -> None:
-        cache, record = self._lane.cache, self._record
-        if not (cache and cache.config.enabled and whole and answer.says_something(whole)):
-            return
-        if standing := _standing(self._lane.ladder.names, record.rung, *record.resumed_from):
-            cache.remember(self._key(), encoded or dumps(whole), *standing)
 
-    async def answer_from_cache(self, reasons: Mapping[str, Reason]) -> bool:
-        rung = self._lane.ladder.cache
-        if rung is None:
-            return False
-        found = self._exclusion(rung) or await self._recall()
-        if isinstance(found, Reason):
-            self._passed[rung.name] = found
-            return False
-        whole, age = found
-        whole.update(id=answer.new_id(self._ask.chat), created=int(time.time()))
-        self._reply.comes_from(rung.name, reasons)
-        self._reply.headers.append((b"age", b"%d" % age))
-        await self._reply.send_prepared(self._ask, whole)
-        self._record.outcome = Outcome.CACHED
-        return True
+async def recall(live: LiveLadder, request: Request, terms: Terms, need: Need) -> tuple[Json, float] | Reason:
+    """The cached answer and its age, or why there is none."""
+    cache = live.cache
+    if cache and (excluded := closed_to(need, cache.config, live.ladder)):
+        return excluded
+    if cache is None or terms.max_age < 0:
+        return Reason.SKIPPED
+    try:
+        if not (found := await cache.recall(_key(live, request, terms))):
+            return Reason.MISS
+        entry, age = found
+        if age > terms.max_age or not all(map(need.allows, entry.rungs)):
+            return Reason.MISS
+        return request.protocol.reissue(request.protocol.read_answer(entry.answer)), age
+    except CacheError:
+        return Reason.DOWN
+    except Failure:
+        return Reason.MISS  # a damaged entry
 
-    async def give_up(self, model_reasons: Mapping[str, Reason]) -> None:
-        """Send the static answer, or raise the error that fits."""
-        ask, static = self._ask, self._lane.ladder.static
-        reasons = {**model_reasons, **self._passed}
-        is_hopeless = LASTING.issuperset(model_reasons.values())
-        is_too_long = is_hopeless and Reason.TOO_LONG in reasons.values()
-        if static and not is_too_long:
-            if excluded := self._exclusion(static):
-                reasons[static.name] = excluded
-            else:
-                self._reply.comes_from(static.name, reasons)
-                whole = answer.fixed(static.text, static.name, ask.need.choices, ask.chat)
-                await self._reply.send_prepared(ask, whole)
-                self._record.outcome = Outcome.STATIC
-                return
-        self._record.reasons, why = reasons, listing(reasons)
-        if is_too_long:
-            message = f"The prompt is longer than the context of every rung that may take it: {why}."
-            error = self.too_long or ApiError(400, None, message, param="messages" if ask.chat else "prompt")
-            error.code = "context_length_exceeded"
-        elif is_hopeless and (Reason.UNSUPPORTED in model_reasons.values() or LASTING.issuperset(reasons.values())):
-            error = ApiError(400, "no_suitable_rung", f"No rung can ever take this request: {why}.")
-        else:
-            error = self.rejection or unavailable("ladder_exhausted", f"No rung can take this request now: {why}.")
-        if error.status == 503 and self._record.waited:
-            error.headers.append((b"x-should-retry", b"false"))
-        error.headers.append((b"x-ladder-reason", why.encode()))
-        raise error
 
-    async def _recall(self) -> tuple[dict[str, Any], float] | Reason:
-        cache = self._lane.cache
-        if cache is None or self._terms.max_age < 0:
-            return Reason.SKIPPED
-        try:
-            if not (found := await cache.recall(self._key())):
-                return Reason.MISS
-            entry, age = found
-            if age > self._terms.max_age or not all(map(self._ask.need.allows, entry.rungs)):
-                return Reason.MISS
-            return read_whole(entry.answer, self._ask.chat), age
-        except CacheError:
-            return Reason.DOWN
-        except Failure:
-            return Reason.MISS  # a damaged entry
+def closed_to(need: Need, rung: CacheRung | StaticRung, ladder: LadderState) -> Reason | None:
+    return exclusion(rung.name, rung.supports, rung.enabled and rung.name not in ladder.drained, need)
 
-    def _exclusion(self, rung: CacheRung | StaticRung) -> Reason | None:
-        is_open = rung.enabled and rung.name not in self._lane.ladder.drained
-        return exclusion(rung.name, rung.supports, is_open, self._ask.need)
 
-    def _key(self) -> bytes:
-        return cache_key(self._tenant, self._lane.ladder.name, self._ask.chat, self._ask.body)
+def is_too_long(model_reasons: Mapping[str, Reason]) -> bool:
+    """Whether the prompt fits no rung, up or down. The client must hear that, so the static answer is not used."""
+    return LASTING.issuperset(model_reasons.values()) and Reason.TOO_LONG in model_reasons.values()
+
+
+def refusal(
+    request: Request,
+    model_reasons: Mapping[str, Reason],
+    reasons: Mapping[str, Reason],
+    complaints: Complaints,
+    has_waited: bool,
+) -> ApiError:
+    """The error that fits. `reasons` covers the cache and the static rung as well."""
+    why, is_hopeless = listing(reasons), LASTING.issuperset(model_reasons.values())
+    if is_too_long(model_reasons):
+        message = f"The prompt is longer than the context of every rung that may take it: {why}."
+        error = complaints.too_long or ApiError(400, None, message, param=request.protocol.prompt_field)
+        error.code = "context_length_exceeded"
+    elif is_hopeless and (Reason.UNSUPPORTED in model_reasons.values() or LASTING.issuperset(reasons.values())):
+        error = ApiError(400, "no_suitable_rung", f"No rung can ever take this request: {why}.")
+    else:
+        error = complaints.rejection or unavailable("ladder_exhausted", f"No rung can take this request now: {why}.")
+    if error.status == 503 and has_waited:
+        error.headers.append((b"x-should-retry", b"false"))
+    error.headers.append((b"x-ladder-reason", why.encode()))
+    return error
+
+
+def broken(failure: str, obstacle: str, holds_all: bool) -> ApiError:
+    """For a stream that cannot go on."""
+    fix = (
+        "" if holds_all else " With `x-ladder-hold: all`, or `hold: all` on the ladder, any rung could start it again."
+    )
+    message = f"The answer broke off ({failure}) and cannot be continued: {obstacle}.{fix}"
+    return ApiError(502, "stream_broken", message)
+
+
+def _key(live: LiveLadder, request: Request, terms: Terms) -> bytes:
+    return cache_key(terms.tenant, live.ladder.name, request.protocol.cache_identity, request.body)
 
 
 @lru_cache(maxsize=1024)

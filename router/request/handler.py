@@ -1,21 +1,26 @@
-"""The two completion routes: each request from its first byte to its log line."""
+"""Each request that goes down a ladder, from its first byte to its log line."""
 
 import asyncio
 import logging
 import random
 import re
+from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 
+from fallback_ladder.router.http.apis import Api
+from fallback_ladder.router.http.auth import Keyring
+from fallback_ladder.router.http.body import BodyBudget, parse_body
 from fallback_ladder.router.http.client import Client, ClientLeft
-from fallback_ladder.router.http.errors import ApiError, shutting_down
+from fallback_ladder.router.http.errors import ApiError, internal_error, invalid, shutting_down
 from fallback_ladder.router.live.registry import Registry
-from fallback_ladder.router.observe.counters import Counters
-from fallback_ladder.router.observe.journal import Journal
-from fallback_ladder.router.request.body import parse_body, read_ask
-from fallback_ladder.router.request.record import ANONYMOUS, Outcome, Record
-from fallback_ladder.router.request.terms import read_terms
+from fallback_ladder.router.request.outbox import Outbox, StreamOutbox
+from fallback_ladder.router.request.record import ANONYMOUS, NONE, Outcome, Record
+from fallback_ladder.router.request.stream_walk import StreamWalk
+from fallback_ladder.router.request.terms import Catalogue, read_terms
 from fallback_ladder.router.request.walk import Walk
+from fallback_ladder.rungs.config import Settings
+from fallback_ladder.rungs.protocols.base import InvalidRequest
 
 UPLOAD_SECONDS = 300.0
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -23,86 +28,152 @@ _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 log = logging.getLogger(__name__)
 
 
-class Completions:
-    def __init__(self, registry: Registry, counters: Counters, journal: Journal, host_sets_request_id: bool) -> None:
-        self.open = registry.open_requests
-        self.is_closed = False
-        self._walks: dict[Client, Walk] = {}
-        self._registry, self._counters, self._journal = registry, counters, journal
-        self._host_sets_request_id = host_sets_request_id
-        self._now = registry.clock.now
-        self._dice = random.Random()  # an id is no secret, and need not cost a system call
+class OpenRequest:
+    """What the handler knows of one request so far."""
 
-    async def serve(self, scope: Scope, receive: Receive, send: Send, chat: bool) -> None:
-        client = Client(scope, receive, send)
+    __slots__ = (
+        "arrived",
+        "client",
+        "error",
+        "id",
+        "ladder",
+        "outbox",
+        "outcome",
+        "started",
+        "tenant",
+        "unblocked_at",
+        "walk",
+    )
+
+    def __init__(self, request_id: str, outbox: Outbox, started: float, arrived: float) -> None:
+        self.id, self.outbox, self.client = request_id, outbox, outbox.client
+        self.started, self.arrived = started, arrived  # by the deadline clock, and in real time
+        self.unblocked_at = started  # when the client was last seen to keep up
+        self.ladder = self.tenant = NONE
+        self.walk: Walk | None = None
+        self.outcome = Outcome.CANCELLED
+        self.error: str | None = None
+
+    def tick(self, now: float) -> None:
+        if (walk := self.walk) is None:
+            if now - self.started >= UPLOAD_SECONDS:
+                self.client.dismiss(ApiError(408, "request_timeout", "The request body did not arrive in time."))
+            return
+        self.client.watch()
+        walk.tick(now)
+        if not self.client.sending:
+            self.unblocked_at = now
+        elif now - self.unblocked_at >= walk.live.ladder.policy.request_timeout_seconds:
+            self.client.dismiss(ClientLeft())
+
+    def record(self, ended: float) -> Record:
+        walk = self.walk
+        source, first_token = (walk.source, walk.first_token) if walk else (None, None)
+        return Record(
+            id=self.id,
+            ladder=self.ladder,
+            tenant=self.tenant,
+            rung=source.rung if source else NONE,
+            outcome=self.outcome,
+            status=self.outbox.status,
+            stream=walk.request.stream if walk else False,
+            seconds=ended - self.arrived,
+            first_token=first_token and (first_token[0], first_token[1] - self.arrived),
+            waited=walk.slots.waited if walk else 0.0,
+            reasons=walk.reasons if walk else {},
+            attempts=walk.slots.closed if walk else (),
+            resumed_from=source.resumed_from if source else (),
+            error=self.error,
+            traceparent=walk.terms.trace.get("traceparent") if walk else None,
+        )
+
+
+class Handler:
+    def __init__(self, registry: Registry, on_end: Callable[[Record], None], host_sets_request_id: bool) -> None:
+        self.open: dict[OpenRequest, None] = {}  # oldest first
+        self.is_closed = False
+        self._registry, self._clock, self._on_end = registry, registry.clock, on_end
+        self._host_sets_request_id = host_sets_request_id
+        self._budget = BodyBudget()
+        self._random = random.Random()  # an id is no secret, and need not cost a system call
+
+    def configure(self, settings: Settings, is_vetted: bool) -> None:
+        self.keyring, self.catalogue = Keyring(settings, is_vetted), Catalogue(settings)
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send, api: Api) -> None:
+        client = Client(scope, receive, send, self._budget)
         given = client.headers.get(b"x-request-id")
-        request_id = given.decode() if given and _REQUEST_ID.fullmatch(given) else self._dice.randbytes(12).hex()
-        record = Record(request_id, self._now())
-        if not self._host_sets_request_id:
-            client.common_headers.append((b"x-request-id", record.id.encode()))
-        self.open[client] = record
+        request_id = given.decode() if given and _REQUEST_ID.fullmatch(given) else self._random.randbytes(12).hex()
+        headers = [] if self._host_sets_request_id else [(b"x-request-id", request_id.encode())]
+        opened = OpenRequest(request_id, Outbox(client, api.dialect(), headers), self._clock.now(), self._clock.real())
+        self.open[opened] = None
         try:
-            await self._answer(scope, client, record, chat)
+            opened.walk = await self._admit(scope, opened, api)
+            opened.outcome = await opened.walk.run()
         except asyncio.CancelledError:
             if client.dismissal is None or client.task.uncancel():
                 raise  # the host cancelled it, as Ray Serve does when a client leaves
-            await self._fail(client, record, client.dismissal)
+            await self._fail(opened, client.dismissal)
         except Exception as error:
-            await self._fail(client, record, error)
+            await self._fail(opened, error)
         finally:
             client.close()
-            del self.open[client]
-            self._counters.count(record)
-            self._journal.request(record, client.status, self._now())
+            del self.open[opened]
+            self._on_end(opened.record(self._clock.real()))
 
     def tick(self, now: float) -> None:
-        for client, record in self.open.items():
-            if walk := self._walks.get(client):
-                walk.tick(now)
-            elif now - record.started >= UPLOAD_SECONDS:
-                client.dismiss(ApiError(408, "request_timeout", "The request body did not arrive in time."))
-        for lane in {walk.lane for walk in self._walks.values()}:
-            lane.line.serve(now)
+        """Check every open request's deadlines. One whose check raises is ended, and the others are still checked."""
+        queues = set()
+        for opened in self.open:
+            try:
+                opened.tick(now)
+            except Exception as error:
+                opened.client.dismiss(error)
+            if opened.walk:
+                queues.add(opened.walk.live.queue)  # its ladder may have left the file since
+        for queue in queues:
+            queue.serve(now)
 
     def abandon(self, url: str) -> None:
-        for walk in self._walks.values():
-            walk.abandon(url)
+        for opened in self.open:
+            if opened.walk:
+                opened.walk.abandon(url)
 
     def cut(self) -> None:
-        for client in self.open:
-            client.dismiss(shutting_down())
+        for opened in self.open:
+            opened.client.dismiss(shutting_down())
 
-    async def _answer(self, scope: Scope, client: Client, record: Record, chat: bool) -> None:
-        registry = self._registry
+    async def _admit(self, scope: Scope, opened: OpenRequest, api: Api) -> Walk:
+        """Check the key, read the body and the terms, and choose the ladder."""
         if self.is_closed:
             raise shutting_down()
-        keyring = registry.keyring
+        client, outbox, keyring = opened.client, opened.outbox, self.keyring
         key = keyring.identify(client.headers, scope)
-        record.tenant = key.name if key else ANONYMOUS
-        body = parse_body(await client.read_body())
-        if registry.keyring is not keyring:  # the file changed during the upload
-            key = registry.keyring.identify(client.headers, scope)
-        lane = registry.lanes[registry.catalogue.resolve(body.get("model"), key)]
-        record.ladder = lane.ladder.name
-        terms = read_terms(client.headers, lane.ladder, key)
-        ask = read_ask(body, chat, terms.allowed)
-        record.stream = ask.need.stream
-        walk = self._walks[client] = Walk(registry, lane, ask, terms, key.name if key else None, client, record)
+        opened.tenant = key.name if key else ANONYMOUS
+        body = outbox.dialect.read(parse_body(await client.read_body()))
+        if self.keyring is not keyring:  # the file changed during the upload
+            key = self.keyring.identify(client.headers, scope)
+        live = self._registry.live[self.catalogue.resolve(body.get("model"), key)]
+        opened.ladder = live.ladder.name
+        terms = read_terms(client.headers, live.ladder, key)
         try:
-            await walk.run()
-        finally:
-            del self._walks[client]
+            request = api.protocol.read(body)
+        except InvalidRequest as mistake:
+            raise invalid(mistake.message, mistake.param) from None
+        opened.unblocked_at = self._clock.now()
+        if not request.stream:
+            return Walk(live, request, terms, outbox)
+        stream = StreamOutbox(outbox, request, terms.hold, self._clock, opened.started)
+        return StreamWalk(live, request, terms, stream, self.open)
 
-    async def _fail(self, client: Client, record: Record, error: Exception) -> None:
-        client.dismissal = error  # nothing may cancel the last word
+    async def _fail(self, opened: OpenRequest, error: Exception) -> None:
+        opened.client.dismissal = error  # so that no later dismissal cancels this task while it sends the error
         if isinstance(error, ClientLeft):
             return
         if not isinstance(error, ApiError):
-            log.error("Request %s failed inside the router", record.id, exc_info=error)
-            error = ApiError(500, "internal_error", "The router failed on this request. Its log has the details.")
-        if client.status:
-            record.outcome = Outcome.BROKEN
-        else:
-            record.outcome = Outcome.REFUSED if error.status >= 500 else Outcome.REJECTED
-        record.error = error.code if error.is_ours else None
-        await client.fail(error)
+            log.error("Request %s failed inside the router", opened.id, exc_info=error)
+            error = internal_error()
+        has_output = opened.walk is not None and opened.walk.first_token is not None
+        opened.outcome = Outcome.BROKEN if has_output else Outcome.REFUSED if error.status >= 500 else Outcome.REJECTED
+        opened.error = error.code if error.is_ours else None
+        await opened.outbox.fail(error)

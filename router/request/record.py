@@ -1,9 +1,9 @@
 """What happened to one request, for the log and the metrics. It never holds a prompt or a key."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 NONE, ANONYMOUS = "none", "anonymous"
 
@@ -18,25 +18,31 @@ class Outcome(StrEnum):
     CANCELLED = "cancelled"  # the client left
 
 
-class Record(Struct):
-    id: str
-    started: float
-    ladder: str = NONE
-    tenant: str = NONE
-    rung: str = NONE
-    outcome: Outcome = Outcome.CANCELLED
-    stream: bool = False
-    reasons: Mapping[str, str] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
-    resumed_from: list[str] = field(default_factory=list)
-    first_token: tuple[str, float] | None = None  # the model rung that sent it, and after how many seconds
-    waited: float = 0.0
-    prompt_tokens: int = 0
-    completion_tokens: dict[str, int] = field(default_factory=dict)  # by rung
-    error: str | None = None
-    traceparent: str | None = None
+class AttemptRecord(Struct, frozen=True):
+    """The work that one endpoint did for a request, however the attempt ended."""
 
-    def wrote(self, rung: str, tokens_in_all: int) -> None:
-        """Credit the rung with whatever part of the answer is not yet accounted for."""
-        tokens = self.completion_tokens
-        tokens[rung] = tokens.get(rung, 0) + max(tokens_in_all - sum(tokens.values()), 0)
+    rung: str
+    prompt_tokens: int
+    completion_tokens: int
+    estimated: bool  # the server did not report one of the counts
+    failure: str | None = None
+
+
+class Record(Struct, frozen=True):
+    """The handler makes it once, as the request ends. Its times are real ones, stalls of the router included."""
+
+    id: str
+    ladder: str
+    tenant: str
+    rung: str
+    outcome: Outcome
+    status: int | None
+    stream: bool
+    seconds: float
+    first_token: tuple[str, float] | None  # the model rung that sent it, and after how many seconds
+    waited: float
+    reasons: Mapping[str, str]
+    attempts: Sequence[AttemptRecord]
+    resumed_from: Sequence[str]
+    error: str | None
+    traceparent: str | None

@@ -1,85 +1,95 @@
-"""Read one server's answer. A stream is passed on as it comes. Both raise Failure."""
+"""Read one server's answer. A stream flows on as it comes: events, joiner, seam, outbox. Both raise Failure."""
 
 import math
-from collections.abc import Awaitable, Callable, Sized
-from typing import Any
+from collections.abc import Sized
 
-from fallback_ladder.router.request import answer
 from fallback_ladder.router.request.attempt import Attempt
-from fallback_ladder.router.request.sse import DONE, EventReader
-from fallback_ladder.router.request.stream import Stream
+from fallback_ladder.router.request.outbox import StreamOutbox
 from fallback_ladder.rungs.codec import count, dig
-from fallback_ladder.rungs.engines.answers import read_object, read_whole
+from fallback_ladder.rungs.protocols.base import Json, read_object
+from fallback_ladder.rungs.protocols.generation import generation_of
+from fallback_ladder.rungs.protocols.joiner import Joiner
+from fallback_ladder.rungs.protocols.seam import Seam
+from fallback_ladder.rungs.protocols.sse import DONE, EventReader
 from fallback_ladder.rungs.transport.connection import Connection
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
 MAX_ANSWER_BYTES = 64 * 2**20
-# Waking for a token costs more than relaying it. So on a busy replica, a quick stream rests between reads, though
-# never before its first token. The rest grows with the number of open requests.
-_BUSY_REQUESTS, _REST_SECONDS_EACH, _LONGEST_REST_SECONDS = 64, 0.0005, 0.1
+# Waking for a token costs more than relaying it. So on a busy replica, a quick stream pauses between reads, though
+# never before its first token. The pause grows with the number of open requests.
+_BUSY_REQUESTS, _PAUSE_SECONDS_EACH, _LONGEST_PAUSE_SECONDS = 64, 0.0005, 0.1
 
 
-async def fetch_whole(attempt: Attempt, response: Connection, start: bytes = b"") -> dict[str, Any]:
+async def fetch_whole(attempt: Attempt, response: Connection, start: bytes = b"") -> Json:
     body = start + await response.read_up_to(MAX_ANSWER_BYTES)
     if len(body) > MAX_ANSWER_BYTES:
         raise Failure(Kind.FAILED, f"the answer is larger than {MAX_ANSWER_BYTES // 2**20} MiB")
-    whole, endpoint = read_whole(body, attempt.ask.chat), attempt.endpoint
-    attempt.heard()
+    answer, endpoint = attempt.request.protocol.read_answer(body), attempt.endpoint
+    attempt.note_output()
     if endpoint.traits.truncates and (context := endpoint.context_tokens):
-        read = count(dig(whole, "usage", "prompt_tokens")) or 0
+        read = count(dig(answer, "usage", "prompt_tokens")) or 0
         if read >= context - 1:
             raise Failure(Kind.TOO_LONG, "the server cut the prompt short")
-    if not whole.get("model"):
-        whole["model"] = endpoint.model
-    return whole
+    if not answer.get("model"):
+        answer["model"] = endpoint.model
+    return answer
 
 
-async def relay_stream(
-    attempt: Attempt,
-    response: Connection,
-    stream: Stream,
-    send: Callable[[bytes], Awaitable[None]],
-    open_requests: Sized,
-) -> bytes:
-    """Returns the last events unsent, so that the slot can be freed before a slow client has read them."""
-    reader, read = EventReader(), response.read
-    received = await read()
-    if received.startswith(b"{"):  # the server ignored `stream`
-        whole = await fetch_whole(attempt, response, received)
-        return b"".join([stream.accept(chunk) for chunk in answer.chunks(whole, attempt.ask.chat)])
-    while True:
-        outputs, gap = stream.outputs, math.inf
-        events, is_complete, failure = _digest(reader, received, stream)
-        if stream.outputs > outputs:
-            gap = attempt.heard() / (stream.outputs - outputs)
-            attempt.is_finished = stream.is_finished
-        if is_complete:
-            return events
-        if events:
-            await send(events)
-        if failure:
-            raise failure
-        if len(open_requests) >= _BUSY_REQUESTS and not stream.is_finished:
-            rest = min(len(open_requests) * _REST_SECONDS_EACH, _LONGEST_REST_SECONDS)
-            if gap < rest:
-                response.pause_reading(rest)
-        received = await read()
+class Relay:
+    """One streamed call."""
 
+    def __init__(self, attempt: Attempt, seam: Seam | None, outbox: StreamOutbox) -> None:
+        self.joiner = Joiner(attempt.request, attempt.endpoint.model)
+        self.is_finished = False  # the outbox has the whole answer
+        self._attempt, self._seam, self._outbox = attempt, seam, outbox
+        self._reader = EventReader()
 
-def _digest(reader: EventReader, received: bytes, stream: Stream) -> tuple[bytes, bool, Failure | None]:
-    """What to send the client, whether the answer is complete, and the failure that followed, if any."""
-    events: list[bytes] = []
-    has_ended = not received
-    try:
-        for data in reader.feed(received or b"\n\n"):
+    async def run(self, response: Connection, open_requests: Sized) -> None:
+        """The last events are left unsent, so that the slot can be freed before a slow client has read them."""
+        attempt, joiner, outbox = self._attempt, self.joiner, self._outbox
+        received = await response.read()
+        if received.startswith(b"{"):  # the server ignored `stream`
+            for chunk in generation_of(attempt.request).chunks(await fetch_whole(attempt, response, received)):
+                self._pass_on(chunk)
+            return
+        while True:
+            outputs, gap, failure = joiner.outputs, math.inf, None
+            try:
+                has_ended = self._read(received)
+            except Failure as caught:
+                has_ended, failure = False, caught
+            if joiner.outputs > outputs:
+                gap = attempt.note_output() / (joiner.outputs - outputs)
+            if has_ended:
+                return
+            await outbox.flush()
+            if failure:
+                raise failure
+            if len(open_requests) >= _BUSY_REQUESTS and not self.is_finished:
+                pause = min(len(open_requests) * _PAUSE_SECONDS_EACH, _LONGEST_PAUSE_SECONDS)
+                if gap < pause:
+                    response.pause_reading(pause)
+            received = await response.read()
+
+    def _read(self, received: bytes) -> bool:
+        """Returns whether the stream has ended well. No bytes mean that the server has ended it."""
+        for data in self._reader.feed(received or b"\n\n"):
             if data == DONE:
-                if stream.has_no_open_choice:
-                    return b"".join(events), True, None
-                has_ended = True
+                if self.joiner.has_no_open_choice:
+                    return True
+                received = b""
                 break
-            events.append(stream.accept(read_object(data)))
-        if has_ended and not stream.is_finished:
+            self._pass_on(read_object(data))
+        if not received and not self.is_finished:
             raise Failure(Kind.FAILED, "the stream ended with no finish reason")
-    except Failure as failure:
-        return b"".join(events), False, failure
-    return b"".join(events), has_ended, None
+        return not received
+
+    def _pass_on(self, chunk: Json) -> None:
+        events, outbox = self.joiner.accept(chunk), self._outbox
+        if seam := self._seam:
+            events = [passed for event in events for passed in seam.accept(event)]
+        for event in events:
+            outbox.put(event)
+        if self.joiner.is_finished and not self.is_finished:
+            self.is_finished = self._attempt.is_finished = True
+            outbox.release_held()

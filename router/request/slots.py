@@ -1,96 +1,74 @@
-"""Find one request its next slot, and remember where it has already failed."""
+"""Take, wait for and free one request's slots. `core.search` decides which, and this makes an attempt of each."""
 
-from fallback_ladder.router.core.need import Reason
-from fallback_ladder.router.core.selector import Placement, Tried, place, without_the_full
+import asyncio
+
+from fallback_ladder.router.core.search import Search
+from fallback_ladder.router.core.selector import Placement
 from fallback_ladder.router.http.client import Client
-from fallback_ladder.router.live.registry import LiveLadder, Registry
+from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.request.attempt import Attempt
-from fallback_ladder.router.request.body import Ask
-from fallback_ladder.router.request.fallbacks import LASTING
-from fallback_ladder.router.request.queue import wait_in_line
-from fallback_ladder.router.request.record import Record
+from fallback_ladder.router.request.record import AttemptRecord
+from fallback_ladder.router.request.terms import Terms, need_of
+from fallback_ladder.rungs.protocols.base import Request
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
-MAX_FAILURES_PER_RUNG = 3  # so that a request which crashes servers cannot visit a whole fleet
 
+class Slots:
+    """A slot is taken in the same step as it is found, so no other request can get it, and is freed exactly once."""
 
-class Seeker:
-    def __init__(self, registry: Registry, lane: LiveLadder, ask: Ask, client: Client, record: Record) -> None:
-        self.ask = ask  # as the next server is to get it
-        self.attempt: Attempt | None = None  # holds a slot
-        self.placement = Placement()
-        self._registry, self._lane, self._client, self._record = registry, lane, client, record
-        self._clock = registry.clock
-        self._tried: Tried = {}
-        self._failures: dict[str, int] = {}
-        self._reached: set[str] = set()
-        self._waiting_since: float | None = None
+    def __init__(self, live: LiveLadder, request: Request, terms: Terms, client: Client) -> None:
+        self.request = request  # as the next server is to get it
+        self.search = Search(live.ladder, live.queue, need_of(request, terms))
+        self.attempt: Attempt | None = None  # the latest, while it holds its slot
+        self.closed: list[AttemptRecord] = []
+        self.waited = 0.0  # real seconds
+        self._live, self._terms, self._client, self._clock = live, terms, client, live.clock
+        self._open: list[Attempt] = []  # two, just after a move
 
-    def seek(self) -> Attempt | None:
+    def take(self) -> Attempt | None:
         if self.attempt is None:
-            now = self._clock.now()
-            if self._lane.line:
-                self._lane.line.serve(now)  # those who wait come first
-            self._take(self._place(self._tried, now))
+            self._begin(self.search.place(self._clock.now()))
         return self.attempt
 
-    async def wait(self, budget: float) -> Attempt | None:
-        """Wait for a rung that is only full, if that is likely to pay. `budget` covers all of the request's waits."""
-        now, line = self._clock.now(), self._lane.line
-        since = self._waiting_since = now if self._waiting_since is None else self._waiting_since
-        if now - since < budget:
-            self._tried = without_the_full(self._tried)
-        if not self.seek() and line.is_worth_joining(self.ask.need, self.placement, now - since, budget, now):
+    async def wait(self) -> Attempt | None:
+        """Wait for a rung that is only full, if that is likely to pay."""
+        settled = asyncio.Event()
+
+        def settle(placement: Placement) -> None:
+            self.search.accept(placement, self._clock.now())
+            self._begin(placement)
+            settled.set()
+
+        if waiter := self.search.wait(self._terms.max_wait, self._clock.now(), settle):
+            started = self._clock.real()
             try:
-                await wait_in_line(line, self._client, self.ask.need, self._tried, since, since + budget, self._take)
+                await settled.wait()
             finally:
-                self._record.waited += self._clock.now() - now
+                self._live.queue.leave(waiter)
+                self.waited += self._clock.real() - started
         return self.attempt
-
-    def release(self, attempt: Attempt) -> None:
-        attempt.close()
-        if self.attempt is attempt:
-            self.attempt = None
-        if self._lane.line:
-            self._lane.line.serve(self._clock.now())
-
-    def rule_out(self, attempt: Attempt, failure: Failure, reason: Reason) -> None:
-        endpoint, rung = attempt.endpoint, attempt.rung
-        if attempt.flight.answering and self.ask.need.stream:
-            self._failures.clear()
-            if endpoint.is_balanced:
-                return  # the next connection may reach another server
-        self._tried[endpoint] = (reason, endpoint.health.falls)
-        if reason in (Reason.FAILED, Reason.TIMEOUT) and failure.kind is not Kind.REFUSED:
-            self._failures[rung.name] = self._failures.get(rung.name, 0) + 1
-        if reason is Reason.REJECTED or self._failures.get(rung.name, 0) >= MAX_FAILURES_PER_RUNG:
-            self._tried.update({other: (reason, other.health.falls) for other in rung.endpoints})
-
-    def continue_as(self, ask: Ask) -> None:
-        self.ask, self._waiting_since = ask, None
 
     def move(self, attempt: Attempt, now: float) -> None:
-        """Take the request out of a server's queue, if another has room for it."""
-        endpoint = attempt.endpoint
-        placement = self._place({**self._tried, endpoint: (Reason.FULL, endpoint.health.falls)}, now)
+        """Take the request out of a server's own queue, if another endpoint has room for it."""
+        placement = self.search.place_elsewhere(attempt.endpoint, now)
         if placement.endpoint and attempt.interrupt(Failure(Kind.MOVED, "it queued for too long")):
-            self._take(placement)
+            self.search.accept(placement, now)
+            self._begin(placement)
 
-    def _place(self, tried: Tried, now: float) -> Placement:
-        waited = 0.0 if self._waiting_since is None else now - self._waiting_since
-        return place(self._lane.ladder, self.ask.need, tried, now, waited)
+    def free(self, attempt: Attempt, failure: Failure | None = None) -> None:
+        self._open.remove(attempt)
+        self.closed.append(attempt.close(failure))
+        if self.attempt is attempt:
+            self.attempt = None
+        if self._live.queue:
+            self._live.queue.serve(self._clock.now())
 
-    def _take(self, placement: Placement) -> None:
-        self.placement, self._record.reasons = placement, placement.reasons
+    def free_all(self) -> None:
+        while self._open:
+            self.free(self._open[0])
+
+    def _begin(self, placement: Placement) -> None:
         if placement.rung and placement.endpoint:
-            self.attempt = Attempt(placement.rung, self._registry.probers[placement.endpoint], self.ask, self._client)
-        self._count_demand(placement)
-
-    def _count_demand(self, placement: Placement) -> None:
-        now = self._clock.now()
-        for rung in self._lane.ladder.rungs:
-            if rung.name not in self._reached and placement.reasons.get(rung.name) not in LASTING:
-                self._reached.add(rung.name)
-                rung.reached(now)
-            if rung is placement.rung:
-                break
+            prober = self._live.probers[placement.endpoint]
+            self.attempt = Attempt(placement.rung, prober, self.request, self.search.need, self._client)
+            self._open.append(self.attempt)

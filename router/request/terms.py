@@ -4,13 +4,18 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from fallback_ladder.router.core.ladder import LadderState
+from fallback_ladder.router.core.need import Need
 from fallback_ladder.router.http.errors import ApiError, invalid, quoted
+from fallback_ladder.router.request.outgoing import trace_headers
 from fallback_ladder.rungs.config import Key, Settings
+from fallback_ladder.rungs.config.schema import Hold
+from fallback_ladder.rungs.protocols.base import Request
 
 _ANY = "*"
+_HOLDS: dict[bytes, Hold] = {name.encode(): name for name in get_args(Hold)}
 _MAX_AGE = re.compile(rb"max-age=\"?(\d{1,12})")
 
 
@@ -38,7 +43,12 @@ class Catalogue:
 
 @dataclass(slots=True)
 class Terms:
+    """Who is asking, and what they accept."""
+
+    tenant: str | None
     max_wait: float
+    hold: Hold
+    trace: dict[str, str]  # headers to pass on
     allowed: frozenset[str] | None = None  # rung names; None allows all
     fills_cache: bool = True
     max_age: float = math.inf  # of a cached answer; below zero, none will do
@@ -46,7 +56,8 @@ class Terms:
 
 def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | None) -> Terms:
     """The headers can only narrow what the key allows."""
-    terms = Terms(ladder.policy.max_wait_seconds)
+    policy = ladder.policy
+    terms = Terms(key.name if key else None, policy.max_wait_seconds, policy.hold, trace_headers(headers))
     floors, skips = _rungs(headers, b"x-ladder-floor", ladder), _rungs(headers, b"x-ladder-skip", ladder)
     if grant := key and key.ladders and key.ladders[ladder.name]:
         floors += [grant.floor] if grant.floor else []
@@ -57,6 +68,10 @@ def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | N
         terms.fills_cache = ladder.cache is None or ladder.cache.name not in skips
     if wait := headers.get(b"x-ladder-max-wait"):
         terms.max_wait = min(terms.max_wait, _seconds(wait))
+    if hold := headers.get(b"x-ladder-hold"):
+        if (hold := hold.strip().lower()) not in _HOLDS:
+            raise invalid("x-ladder-hold must be `calls`, `all` or `none`.")
+        terms.hold = _HOLDS[hold]
     if control := headers.get(b"cache-control", b"").lower():
         terms.fills_cache &= b"no-store" not in control
         if b"no-store" in control or b"no-cache" in control:
@@ -64,6 +79,18 @@ def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | N
         elif age := _MAX_AGE.search(control):
             terms.max_age = int(age[1])
     return terms
+
+
+def need_of(request: Request, terms: Terms) -> Need:
+    return Need(
+        prompt_tokens=request.prompt_tokens,
+        max_tokens=request.max_tokens,
+        stream=request.stream,
+        choices=request.choices,
+        features=request.features,
+        allowed=terms.allowed,
+        conversation=request.conversation,
+    )
 
 
 def _may_use(key: Key | None, ladder: str) -> bool:

@@ -41,13 +41,14 @@ class Store(Protocol):
     async def close(self) -> None: ...
 
 
-def cache_key(tenant: str | None, ladder: str, chat: bool, body: dict[str, Any]) -> bytes:
+def cache_key(tenant: str | None, ladder: str, protocol: bool | str, body: dict[str, Any]) -> bytes:
+    """`protocol` is the request's `Protocol.cache_identity`."""
     shaping = {name: value for name, value in body.items() if name not in _NEUTRAL and value is not None}
     # Only the top level is sorted: the order of a schema's properties shapes the answer.
     messages = shaping.get("messages")
     if isinstance(messages, list):
         shaping["messages"] = [sorted(one.items()) if isinstance(one, dict) else one for one in messages]
-    return hashlib.sha256(dumps([tenant, ladder, chat, sorted(shaping.items())])).digest()
+    return hashlib.sha256(dumps([tenant, ladder, protocol, sorted(shaping.items())])).digest()
 
 
 def name_list(names: Sequence[str]) -> str:

@@ -29,6 +29,7 @@ from fallback_ladder.rungs.config.values import (
 
 FORMAT_VERSION = 1
 EngineName = Literal["vllm", "sglang", "llamacpp", "ollama", "tgi", "openai"]
+Hold = Literal["calls", "all", "none"]
 Feature = Literal["tools", "images", "json"]
 Features = Annotated[frozenset[Feature], BeforeValidator(listed)]
 ALL_FEATURES: frozenset[Feature] = frozenset({"tools", "images", "json"})
@@ -73,6 +74,10 @@ class Policy(Timings):
     )
     resume_wait_seconds: SecondsOrZero = Field(
         default=90, description="How long a broken stream may wait for a rung to continue it."
+    )
+    hold: Hold = Field(
+        default="calls",
+        description="What a stream keeps back until the answer is whole, so that a break cannot leave half of it.",
     )
 
 
@@ -177,6 +182,9 @@ class CacheRung(BaseRung):
 class StaticRung(BaseRung):
     kind: Literal["static"] = Field(default="static", description="A fixed answer, for when nothing else works.")
     text: Annotated[str, Field(min_length=1)] = Field(description="The answer.")
+    after_break: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None, description="Ends a broken stream that no rung can finish, in place of an error event."
+    )
     supports: Features = Field(
         default=frozenset(), description="The kinds of request that it takes besides plain text."
     )

@@ -1,5 +1,6 @@
 """Any OpenAI-compatible API. The other kinds of server add what they can tell beyond that."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,9 @@ class Engine:
     traits = Traits()
     checks_model_name = False  # answers 404 to a model that it does not list
     canary_tokens = 16  # some hosted models refuse fewer
-    usage_options: tuple[str, ...] = ()  # the `stream_options` that it is known to take
+    usage_options: tuple[str, ...] = ("include_usage",)  # the `stream_options` that make it report its counts
+    text_lags_for_stop = False  # keeps back as much text as the longest stop string, whether or not that matches
+    default_limits: Mapping[str, int] = {}  # by route, the token limit of a request that sets none
     old_limit_name = False  # reads `max_tokens` but not `max_completion_tokens`
 
     async def describe(self, caller: Caller, listed: Description, entry: Any) -> Description:
@@ -39,7 +42,6 @@ class Engine:
 
 class SelfHosted(Engine):
     canary_tokens = 1
-    usage_options: tuple[str, ...] = ("include_usage",)
     health_path = "/health"
 
     async def check(self, caller: Caller) -> None:

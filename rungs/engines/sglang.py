@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from fallback_ladder.rungs.codec import count, dig
@@ -16,6 +17,7 @@ class Sglang(SelfHosted):
     name = "sglang"
     traits = Traits(continues=True)
     usage_options = ("include_usage", "continuous_usage_stats")
+    default_limits = MappingProxyType({"/completions": 16})
 
     async def describe(self, caller: Caller, listed: Description, entry: Any) -> Description:
         slots = _each(await _ranks(caller), "max_running_requests")

@@ -1,3 +1,5 @@
+from types import MappingProxyType
+
 from fallback_ladder.rungs.engines.facts import Load, Traits
 from fallback_ladder.rungs.engines.gauges import Gauges, highest, total, whole
 from fallback_ladder.rungs.engines.plain import SelfHosted
@@ -15,6 +17,8 @@ class Vllm(SelfHosted):
     traits = Traits(continues=True, listens_while_draining=True)
     checks_model_name = True
     usage_options = ("include_usage", "continuous_usage_stats")
+    text_lags_for_stop = True
+    default_limits = MappingProxyType({"/completions": 16})
 
     async def check_engine(self, caller: Caller, seconds: float) -> bool:
         try:

@@ -43,6 +43,7 @@ class Kind(Enum):
     OVERLOADED = auto()
     TOO_LONG = auto()
     REJECTED = auto()  # the request is at fault, or asks more than this server can do
+    UNSUPPORTED = auto()  # a healthy server cannot do this: it lacks the route, or did not continue the answer
     OURS = auto()  # the router itself ran out of files or memory
     MOVED = auto()  # the router took the request out of the server's queue
 

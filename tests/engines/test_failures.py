@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fallback_ladder.rungs.engines.answers import read_object, read_whole
+from fallback_ladder.rungs.protocols.base import read_object
+from fallback_ladder.rungs.protocols.chat import CHAT
+from fallback_ladder.rungs.protocols.text import TEXT
 from fallback_ladder.rungs.transport.failure import Failure, Kind, from_response
 
 from .pages import seeded
@@ -90,7 +92,7 @@ def whole(*finishes):
 
 
 def test_finish_reasons_become_the_standard_ones():
-    answer = read_whole(whole("stop_sequence", "eos_token", "repetition", "tool_calls"), chat=True)
+    answer = CHAT.read_answer(whole("stop_sequence", "eos_token", "repetition", "tool_calls"))
     assert [choice["finish_reason"] for choice in answer["choices"]] == ["stop", "stop", "length", "tool_calls"]
 
 
@@ -99,7 +101,7 @@ def test_finish_reasons_become_the_standard_ones():
 )
 def test_a_200_with_no_finished_answer_is_a_failure(raw):
     with pytest.raises(Failure) as caught:
-        read_whole(raw, chat=True)
+        CHAT.read_answer(raw)
     assert caught.value.kind is Kind.FAILED
 
 
@@ -117,4 +119,4 @@ def test_any_json_is_an_answer_or_a_failure(status, value, chat):
     raw = json.dumps(value).encode()
     assert isinstance(from_response(status, raw).error.message, str)
     with suppress(Failure):
-        assert read_whole(raw, chat)["choices"][0]["finish_reason"] == "stop"
+        assert (CHAT if chat else TEXT).read_answer(raw)["choices"][0]["finish_reason"] == "stop"

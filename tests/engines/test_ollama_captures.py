@@ -2,7 +2,7 @@
 
 import pytest
 
-from fallback_ladder.rungs.engines.canary import send_canary
+from fallback_ladder.rungs.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.identify import describe
 from fallback_ladder.rungs.transport.failure import Failure, Kind

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import pytest
 
+from fallback_ladder.rungs.canary import send_canary
 from fallback_ladder.rungs.config import ServerRung
-from fallback_ladder.rungs.engines.canary import send_canary
 from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.identify import describe
 from fallback_ladder.rungs.transport.failure import Failure, Kind

@@ -9,7 +9,7 @@ import openai
 import psutil
 import pytest
 
-from fallback_ladder.router.http.client import MAX_BODY_BYTES
+from fallback_ladder.router.http.body import MAX_BODY_BYTES
 from support.backend import TEXT, Call, failing
 from support.router import until
 from support.served import SMALL_MODEL, Served, wait_until_gone

@@ -151,11 +151,10 @@ async def test_a_broken_stream_waits_no_longer_than_resume_wait_seconds(serve, a
     holder.cancel()
 
 
-@pytest.mark.parametrize("inside_call", [False, True])
-async def test_a_request_with_tools_is_never_spliced(serve, a, b, inside_call):
+async def test_with_nothing_held_part_of_a_call_is_never_spliced(serve, a, b):
     half = {"index": 0, "id": "call_1", "type": "function", "function": {"name": "look_up", "arguments": '{"q'}}
-    a.script = lambda call: call.choice(tool_calls=[half]) if inside_call else call.words(3)
-    seen = await (await serve({"a": a, "b": b})).ask(stream=True, tools=TOOLS)
+    a.script = lambda call: call.choice(tool_calls=[half])
+    seen = await (await serve({"a": a, "b": b}, {"hold": "none"})).ask(stream=True, tools=TOOLS)
     assert (seen.error.code, seen.finish, b.calls) == ("stream_broken", None, [])
 
 
@@ -173,11 +172,6 @@ async def test_structured_output_and_several_choices_are_never_spliced(serve, a,
     assert (seen.error.code, seen.finish, b.calls) == ("stream_broken", None, [])
 
 
-async def test_reasoning_is_never_spliced(serve, a, b):
-    a.script = lambda call: call.choice(reasoning_content="Let me think")
-    assert (await (await serve({"a": a, "b": b})).ask(stream=True)).error.code == "stream_broken"
-
-
 async def test_a_minute_of_silence_inside_a_tool_call_is_allowed(serve, a, b):
     gate = asyncio.Event()
 
@@ -189,7 +183,7 @@ async def test_a_minute_of_silence_inside_a_tool_call_is_allowed(serve, a, b):
 
     a.script = slow_call
     router = await serve({"a": a, "b": b})
-    reading = await router.begin(tools=TOOLS)
+    reading = await router.begin(tools=TOOLS, headers={"x-ladder-hold": "none"})
     router.clock.advance(60)
     await until(lambda: a.canaries)
     gate.set()

@@ -1,4 +1,4 @@
-"""Failures before any output. Names carry the ids of the cases that they cover."""
+"""Failures before any output."""
 
 import asyncio
 

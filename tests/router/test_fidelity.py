@@ -126,8 +126,8 @@ async def test_real_servers_streams_are_relayed_whole(serve, a):
 
 async def test_on_a_busy_replica_tokens_are_batched_but_never_the_first(serve, a, monkeypatch):
     monkeypatch.setattr(relay, "_BUSY_REQUESTS", 1)
-    monkeypatch.setattr(relay, "_REST_SECONDS_EACH", 3600)
-    monkeypatch.setattr(relay, "_LONGEST_REST_SECONDS", 3600)
+    monkeypatch.setattr(relay, "_PAUSE_SECONDS_EACH", 3600)
+    monkeypatch.setattr(relay, "_LONGEST_PAUSE_SECONDS", 3600)
     rests = []
 
     async def slow_start(call):

@@ -9,13 +9,14 @@ from fallback_ladder.router.core.capacity import Flight
 from fallback_ladder.router.core.queue import Waiter
 from fallback_ladder.router.http.client import Client
 from fallback_ladder.router.request.attempt import Attempt
+from fallback_ladder.router.request.handler import OpenRequest
 from fallback_ladder.router.request.record import Record
-from fallback_ladder.router.request.stream import Stream
 from fallback_ladder.router.request.walk import Walk
+from fallback_ladder.rungs.protocols.transcript import Transcript
 from support.backend import Call, failing
 from support.router import until
 
-PER_REQUEST = (Walk, Attempt, Client, Stream, Flight, Waiter, Record)
+PER_REQUEST = (OpenRequest, Walk, Attempt, Client, Transcript, Flight, Waiter, Record)
 
 
 async def test_failures_and_hang_ups_leave_nothing_behind(serve, a, b, cache):
@@ -37,7 +38,7 @@ async def test_failures_and_hang_ups_leave_nothing_behind(serve, a, b, cache):
 
     def held():
         gc.collect()
-        return Counter(type(one) for one in gc.get_objects() if type(one) in PER_REQUEST)
+        return Counter(type(one) for one in gc.get_objects() if issubclass(type(one), PER_REQUEST))
 
     tasks, before = len(ours()), held()
     await asyncio.gather(*map(client, range(20)))

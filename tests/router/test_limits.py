@@ -2,15 +2,22 @@
 
 import itertools
 import json
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fallback_ladder.router.http.body import MAX_DEPTH, parse_body
 from fallback_ladder.router.http.errors import ApiError
-from fallback_ladder.router.request import relay, sse
-from fallback_ladder.router.request.body import MAX_DEPTH, parse_body, read_ask
-from fallback_ladder.router.request.stream import Stream
+from fallback_ladder.router.request import relay
+from fallback_ladder.rungs.protocols import sse
+from fallback_ladder.rungs.protocols.base import InvalidRequest
+from fallback_ladder.rungs.protocols.chat import CHAT
+from fallback_ladder.rungs.protocols.held import Held
+from fallback_ladder.rungs.protocols.joiner import Joiner
+from fallback_ladder.rungs.protocols.text import TEXT
+from fallback_ladder.rungs.protocols.transcript import Transcript
 from fallback_ladder.rungs.transport.failure import Failure
 from support.router import until
 
@@ -85,7 +92,7 @@ async def test_an_upload_that_never_ends_is_given_up(serve, a):
     router = await serve({"a": a})
     reader, writer = await router.connect()
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 10\r\n\r\n{")
-    await until(lambda: router.replica.completions.open)
+    await until(lambda: router.replica.handler.open)
     router.clock.advance(300)
     assert b" 408 " in await reader.readline()
     writer.close()
@@ -133,19 +140,22 @@ choices = st.fixed_dictionaries(
 @seeded
 @given(
     st.lists(st.fixed_dictionaries({"choices": st.lists(choices, max_size=2) | values}, optional={"usage": values})),
+    st.sampled_from([CHAT, TEXT]),
     st.booleans(),
 )
-def test_any_events_give_a_failure_or_a_valid_stream(chunks, chat):
-    stream, sent = Stream(read_ask({"messages": [{}], "prompt": "", "stream": True}, chat, None)), b""
-    stream.begin_leg("m", {}, asked_for_usage=True)
-    try:
+def test_any_events_give_a_failure_or_a_valid_stream(chunks, protocol, is_held):
+    joiner = Joiner(protocol.read({"messages": [{}], "prompt": "", "stream": True}), "m")
+    transcript, held, events = Transcript(protocol), Held(protocol), []
+    is_finished = False
+    with suppress(Failure):
         for chunk in chunks:
-            sent += stream.accept(chunk)
-    except Failure:
-        pass
-    else:
-        assert not stream.is_finished or stream.as_whole()["choices"][0]["finish_reason"] == "stop"
-    assert len({json.loads(event)["id"] for event in sse.EventReader().feed(sent)}) <= 1
+            for event in joiner.accept(chunk):
+                (held.add if is_held else events.append)(event)
+            is_finished = joiner.is_finished
+    for event in (events := events + held.take()):
+        transcript.add(event)
+    assert not is_finished or transcript.as_whole(None)["choices"][0]["finish_reason"] == "stop"
+    assert len({event.chunk["id"] for event in events}) <= 1
 
 
 @seeded
@@ -155,9 +165,9 @@ def test_any_events_give_a_failure_or_a_valid_stream(chunks, chat):
 )
 def test_any_body_is_read_or_refused(body, chat):
     try:
-        assert read_ask(body, chat, None).need.choices >= 1
-    except ApiError as error:
-        assert error.status == 400
+        assert (CHAT if chat else TEXT).read(body).choices >= 1
+    except InvalidRequest as error:
+        assert error.param
 
 
 @pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}"), ('[{"a":', "}]")])

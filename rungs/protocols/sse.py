@@ -9,7 +9,6 @@ from fallback_ladder.rungs.transport.failure import Failure, Kind
 MAX_EVENT_BYTES = 8 * 2**20
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
-KEEP_ALIVE = b": waiting for a rung\n\n"
 _PLAIN_EVENTS = re.compile(rb"(?:data: \{.*\}\n\n)+")
 _DATA_AFTER_BOM = b"\xef\xbb\xbfdata:"
 

@@ -1,0 +1,32 @@
+"""One ladder with its running parts, as a request sees it."""
+
+import asyncio
+from collections.abc import Mapping
+
+from fallback_ladder.router.core.endpoint import Endpoint
+from fallback_ladder.router.core.ladder import LadderState
+from fallback_ladder.router.core.queue import WaitQueue
+from fallback_ladder.router.live.prober import Prober, ProberContext
+from fallback_ladder.rungs.cache.cache import Cache
+from fallback_ladder.rungs.config import CacheRung
+
+
+class LiveLadder:
+    def __init__(self, ladder: LadderState, probers: Mapping[Endpoint, Prober], context: ProberContext) -> None:
+        self.ladder, self.queue, self.probers = ladder, WaitQueue(ladder), probers
+        self.clock, self.scrub = context.clock, context.scrub
+        self.cache: Cache | None = None
+        self._cache_task: asyncio.Task[None] | None = None
+
+    def use_cache(self, config: CacheRung | None) -> list[asyncio.Task[None]]:
+        """Returns the tasks that are closing the earlier store, if it is another."""
+        if self.cache and config and self.cache.is_same_store(config):
+            self.cache.config = config
+            return []
+        closing = []
+        if self.cache and self._cache_task:
+            self._cache_task.cancel()
+            closing = [self._cache_task, asyncio.create_task(self.cache.close())]
+        self.cache = Cache(config, self.ladder.name) if config else None
+        self._cache_task = asyncio.create_task(self.cache.run()) if self.cache else None
+        return closing

@@ -1,0 +1,137 @@
+"""A streamed request's way down the ladder, which may break after the client has seen part of the answer."""
+
+from collections.abc import Sized
+
+from msgspec.structs import replace
+
+from fallback_ladder.router.core import retries
+from fallback_ladder.router.http.errors import listing
+from fallback_ladder.router.live.ladder import LiveLadder
+from fallback_ladder.router.request import fallbacks, outgoing
+from fallback_ladder.router.request.attempt import Attempt
+from fallback_ladder.router.request.outbox import StreamOutbox
+from fallback_ladder.router.request.record import Outcome
+from fallback_ladder.router.request.relay import Relay
+from fallback_ladder.router.request.source import Source, source_of
+from fallback_ladder.router.request.terms import Terms
+from fallback_ladder.router.request.walk import Walk
+from fallback_ladder.rungs.protocols import resume
+from fallback_ladder.rungs.protocols.base import Json, Request
+from fallback_ladder.rungs.transport.failure import Failure
+
+
+class StreamWalk(Walk):
+    """While the outbox has released nothing, a failure is invisible and the walk is like any other.
+
+    After that, held output is dropped and only a model rung can go on, as `rungs.protocols.resume` says. If none can,
+    the stream ends with the static rung's `after_break` text or with an error event, and never with a pretended finish.
+    """
+
+    def __init__(
+        self, live: LiveLadder, request: Request, terms: Terms, stream: StreamOutbox, open_requests: Sized
+    ) -> None:
+        super().__init__(live, request, terms, stream.outbox)
+        self._stream, self._transcript, self._open_requests = stream, stream.transcript, open_requests
+        self._resumption: resume.Resumption | None = None
+        self._limit = request.max_tokens  # on the whole answer
+        self._last_writer: Source | None = None  # of the latest output that the client got
+        self._events_before = 0  # in the transcript, as the latest call began
+        self._reported: Json | None = None  # the latest call's usage
+        self._dropped_call = self._is_prepared = False
+
+    @property
+    def first_token(self) -> tuple[str, float] | None:
+        return None if self._is_prepared else self._stream.first_output
+
+    def tick(self, now: float) -> None:
+        super().tick(now)
+        self._stream.tick(now)
+
+    @property
+    def _has_advanced(self) -> bool:
+        return self._transcript.events > self._events_before
+
+    async def _serve(self, attempt: Attempt, source: Source) -> None:
+        relay = await self._relay(attempt, source)
+        self._finish(attempt)
+        usage = self._transcript.usage.total(relay.joiner.usage)
+        await self._stream.close(usage, relay.joiner.last_chunk)
+        if self.terms.fills_cache and self.live.cache and (answer := self._transcript.as_whole(usage)):
+            fallbacks.remember(self.live, self.request, self.terms, [source.rung, *source.resumed_from], answer)
+
+    async def _relay(self, attempt: Attempt, source: Source) -> Relay:
+        while True:
+            self._stream.begin(source)
+            self._events_before = self._transcript.events
+            relay = Relay(attempt, self._resumption.new_seam() if self._resumption else None, self._stream)
+            try:
+                with attempt:
+                    await relay.run(await attempt.send(self.terms.tenant, self.terms.trace), self._open_requests)
+                return relay
+            except Failure as failure:
+                if relay.is_finished:
+                    return relay  # only the usage was lost
+                # A call that followed text must come again. After a clean start, the next model may do as it likes.
+                self._dropped_call |= self._stream.drop_held() and bool(resume.text_of(self._transcript).strip())
+                if self._has_advanced or not attempt.try_again(failure):
+                    raise
+            finally:
+                self._reported = relay.joiner.usage
+                attempt.count(self._reported, relay.joiner.tokens)
+
+    async def _recover(self, attempt: Attempt, failure: Failure) -> Outcome | None:
+        if not self._transcript.events:
+            return await super()._recover(attempt, failure)
+        self._close_failed(attempt, failure, self._has_advanced)
+        if not self._has_advanced:
+            self.source = self._last_writer
+            return None
+        self._last_writer = self.source
+        self._settle_usage(attempt)
+        search, rung = self.slots.search, attempt.rung.name
+        obstacle = retries.resume_obstacle(self.live.ladder.policy, search.resumptions)
+        if obstacle := obstacle or resume.obstacle(self.request, self._transcript):
+            return await self._give_up(obstacle)
+        self._resumption = resume.plan(self.request, self._transcript, self._limit, self._dropped_call)
+        if self._resumption is None:  # the token limit is spent, so the answer is complete after all
+            assert self.source is not None
+            await self._stream.cut_short("", self.source, attempt.endpoint.model)
+            return Outcome.OK
+        self._resumed_from = (*self._resumed_from, rung)
+        rest = self.slots.request = self._resumption.request
+        search.resume(attempt.endpoint, rest.prompt_tokens, rest.max_tokens, self._resumption.continues)
+        return None
+
+    def _settle_usage(self, attempt: Attempt) -> None:
+        """Work out how much of the token limit the client's part of the answer has used."""
+        engine, body, usage = outgoing.engine_of(attempt.endpoint), self.request.body, self._transcript.usage
+        text = resume.text_of(self._transcript)
+        lags = engine.text_lags_for_stop and not body.get("include_stop_str_in_output")
+        usage.settle(
+            self._reported, len(text), len(text.rstrip()), max(resume.longest_stop(body) - 1, 0) if lags else 0
+        )
+        default = engine.default_limits.get(self.request.protocol.route)
+        if default and not self._resumption and "max_tokens" not in body and usage.earlier_tokens <= default:
+            self._limit = self._limit or default
+
+    async def _without_a_slot(self) -> Attempt | Outcome:
+        if not self._resumption:
+            return await super()._without_a_slot()
+        return await self.slots.wait() or await self._give_up(f"no rung can take it over ({listing(self.reasons)})")
+
+    async def _give_up(self, obstacle: str) -> Outcome:
+        ladder, need, writer = self.live.ladder, self.slots.search.need, self._last_writer
+        static, is_text = ladder.static, self._transcript.is_plain and "json" not in need.features
+        if writer and static and static.after_break and is_text and not fallbacks.closed_to(need, static, ladder):
+            reasons = {writer.rung: "failed"} | dict(self.reasons)
+            in_order = {name: reasons[name] for name in ladder.names if name in reasons}
+            source = source_of(ladder, static.name, in_order, (*writer.resumed_from, writer.rung))
+            self.source = replace(source, cut_short=True)
+            await self._stream.cut_short(static.after_break, self.source, static.name)
+            return Outcome.STATIC
+        last = self.slots.closed[-1]
+        raise fallbacks.broken(f"{last.rung}: {last.failure}", obstacle, self.terms.hold == "all")
+
+    async def _send_prepared(self, answer: Json, source: Source) -> None:
+        self.source, self._is_prepared = source, True
+        await self._stream.send_whole(answer, source)

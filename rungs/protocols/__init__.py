@@ -1,0 +1,1 @@
+"""What model servers speak. Nothing here does any I/O."""

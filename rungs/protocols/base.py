@@ -1,0 +1,96 @@
+"""What every protocol has: a request, an answer, a canary and an identity in the cache."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from msgspec import Struct
+
+from fallback_ladder.rungs.codec import loads
+from fallback_ladder.rungs.transport.failure import Failure, Kind, from_error_body, is_error_body
+
+Json = dict[str, Any]
+
+
+class InvalidRequest(Exception):
+    """The client's mistake. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.param = message, param
+
+
+class Request(Struct, frozen=True):
+    """A body, which is relayed as it is, and the little that routing needs to know about it."""
+
+    protocol: "Protocol"
+    body: Json
+    prompt_tokens: int  # an estimate: the router has no tokenizer
+    max_tokens: int | None = None
+    stream: bool = False
+    choices: int = 1
+    features: frozenset[str] = frozenset()  # as a rung's `supports` names them
+    conversation: int | None = None  # equal for every turn of one conversation
+
+
+class Protocol(ABC):
+    """One route of a model server's API. It keeps no state, so one object serves every request."""
+
+    route: str  # below the API's base URL
+    prompt_field: str
+    cache_identity: bool | str  # hashed into cache keys, so it can never change
+
+    @abstractmethod
+    def read(self, body: Json) -> Request:
+        """Raises InvalidRequest."""
+
+    @abstractmethod
+    def read_answer(self, raw: bytes) -> Json:
+        """A whole answer. Raises Failure unless it really is one."""
+
+    @abstractmethod
+    def canaries(self, max_tokens: int) -> list[Json]:
+        """Bodies for the smallest real request, without `model`. A server that rejects one may take the next."""
+
+    def amend(self, request: Request, failure: Failure) -> Request | None:
+        """The same request in another form, if that may get past this failure on the same server."""
+        return None
+
+    def is_about_another_rung(self, request: Request, failure: Failure) -> bool:
+        """Whether a 400 objects to something that a rung wrote earlier, which is no mistake of the client's."""
+        return False
+
+    def is_unserved(self, failure: Failure) -> bool:
+        """Whether the failure means that a healthy server does not have this route."""
+        return False
+
+    def is_worth_caching(self, answer: Json) -> bool:
+        return True
+
+    def reissue(self, answer: Json) -> Json:
+        """A cached answer, as a new response."""
+        return answer
+
+    def estimate_answer_tokens(self, answer: Json) -> int:
+        """For a server that reports no usage."""
+        return 0
+
+
+def read_object(raw: bytes) -> Json:
+    """A whole answer or one event of a stream. Raises Failure if it is an error, or is not JSON."""
+    try:
+        body = loads(raw)
+    except ValueError:
+        body = None
+    if not isinstance(body, dict):
+        raise Failure(Kind.FAILED, "the answer is not a JSON object")
+    if is_error_body(body):
+        raise from_error_body(body)
+    return body
+
+
+def estimate_tokens(text: str) -> int:
+    """About four bytes to a token, and fewer outside ASCII."""
+    if text.isascii():
+        return len(text) // 4
+    size = len(text.encode(errors="replace"))
+    return size // 4 + (size - len(text)) // 8

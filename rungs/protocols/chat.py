@@ -1,0 +1,152 @@
+"""Chat completions: `/v1/chat/completions`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from fallback_ladder.rungs.codec import dig, dumps
+from fallback_ladder.rungs.protocols import thinking, tool_calls
+from fallback_ladder.rungs.protocols.base import InvalidRequest, Json, Request, estimate_tokens
+from fallback_ladder.rungs.protocols.generation import (
+    CANARY_PROMPT,
+    OPENING_CHARACTERS,
+    Generation,
+    Output,
+    Piece,
+    Prompt,
+)
+from fallback_ladder.rungs.protocols.thinking import REASONING_FIELDS
+from fallback_ladder.rungs.transport.failure import Failure
+
+_TOKENS_PER_MESSAGE, _TOKENS_PER_IMAGE = 4, 256
+_FIELDS = {
+    Output.REASONING: (*REASONING_FIELDS, "reasoning_details"),
+    Output.TEXT: ("content",),
+    Output.CALL: ("tool_calls", "function_call"),
+}
+_OUTPUTS = {name: output for output, names in _FIELDS.items() for name in names}
+
+
+class Chat(Generation):
+    route, prompt_field = "/chat/completions", "messages"
+    cache_identity = True  # as version 1 of the cache wrote it
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def read_prompt(self, body: Json) -> Prompt:
+        messages = body.get("messages")
+        if not messages or not isinstance(messages, list):
+            raise InvalidRequest("`messages` must be a list with at least one message.", "messages")
+        tokens, images, opening = 0, 0, ""
+        for message in messages:
+            if not isinstance(message, dict):
+                raise InvalidRequest("Each of `messages` must be an object.", "messages")
+            text = message.get("content")
+            if not isinstance(text, str):
+                parts = text if isinstance(text, list) else []
+                text = "".join(words for part in parts if isinstance(words := dig(part, "text"), str))
+                images += sum("image" in str(dig(part, "type")) for part in parts)
+            tokens += _TOKENS_PER_MESSAGE + estimate_tokens(text)
+            if calls := message.get("tool_calls"):
+                tokens += len(dumps(calls)) // 4
+            if not opening and message.get("role") == "user":
+                opening = text[:OPENING_CHARACTERS] + text[-OPENING_CHARACTERS:]
+        return Prompt(tokens + images * _TOKENS_PER_IMAGE, opening, 1, images > 0)
+
+    def canaries(self, max_tokens: int) -> list[Json]:
+        unlimited: Json = {"messages": [{"role": "user", "content": CANARY_PROMPT}]}
+        return [unlimited | {"max_tokens": max_tokens}, unlimited]
+
+    def amend(self, request: Request, failure: Failure) -> Request | None:
+        messages = request.body["messages"]
+        if isinstance(failure, thinking.RestCalledReasoning):
+            amended = [*messages[:-1], thinking.with_think_block(messages[-1])]
+        elif self.is_about_another_rung(request, failure):
+            amended = tool_calls.with_portable_ids(messages)
+        else:
+            return None
+        return None if amended == messages else replace(request, body=request.body | {"messages": amended})
+
+    def is_about_another_rung(self, request: Request, failure: Failure) -> bool:
+        return tool_calls.rejects_ids(failure, request.body["messages"])
+
+    def is_worth_caching(self, answer: Json) -> bool:
+        fields = ("content", *_FIELDS[Output.CALL])
+        return any(any(map(choice["message"].get, fields)) for choice in answer["choices"])
+
+    def text_of(self, choice: Any) -> str | None:
+        if not isinstance(choice, dict) or not isinstance(message := choice.get("message"), dict):
+            return None
+        return text if isinstance(text := message.get("content"), str) else ""
+
+    def whole_fields(self, text: str, streamed: Json) -> Json:
+        message = streamed.get("delta", {}) | {"role": "assistant"}
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = tool_calls.assemble(calls)
+        message["content"] = text or message.get("content") or (None if calls else "")
+        return {"message": message} | {name: value for name, value in streamed.items() if name != "delta"}
+
+    def text_fields(self, text: str) -> Json:
+        return {"delta": {"content": text} if text else {}}
+
+    def text_place(self, choice: Json) -> tuple[Json, str]:
+        return choice["delta"], "content"
+
+    def streamed_choices(self, choice: Json) -> Iterator[Json]:
+        delta = dict(choice["message"])
+        if isinstance(calls := delta.get("tool_calls"), list):
+            delta["tool_calls"] = [call | {"index": at} for at, call in enumerate(calls) if isinstance(call, dict)]
+        # The SDK's stream helper counts the first chunk's logprobs twice, so that chunk carries nothing.
+        yield {"delta": {}}
+        yield {"delta": delta, "logprobs": choice.get("logprobs")}
+
+    def split(self, choice: Json) -> list[Piece]:
+        delta = choice.get("delta")
+        if not isinstance(delta, dict):
+            delta = choice["delta"] = {}
+        elif len(delta) == 1 and (text := delta.get("content")) and type(text) is str:  # as most tokens come
+            return [(choice, Output.TEXT, text, False)]
+        delta.pop("role", None)  # the transcript puts it back, once
+        found = [_OUTPUTS.get(name, Output.OTHER) for name, value in delta.items() if value]
+        if Output.TEXT in found and not isinstance(delta["content"], str):
+            found[found.index(Output.TEXT)] = Output.OTHER
+        has_other = Output.OTHER in found
+        *earlier, last = [output for output in _FIELDS if output in found] or [found[0] if found else Output.NOTHING]
+        pieces: list[Piece] = []
+        for output in earlier:
+            part = {name: delta.pop(name) for name in _FIELDS[output] if name in delta}
+            alone = {"index": choice["index"], "delta": part, "finish_reason": None}
+            pieces.append((alone, output, _words(part, output), False))
+        return [*pieces, (choice, last, _words(delta, last), has_other)]
+
+    def open_choice(self, choice: Json) -> None:
+        choice["delta"]["role"] = "assistant"
+
+    def text_to_extend(self, body: Json) -> str | None:
+        last = body["messages"][-1]
+        if last.get("role") != "assistant":
+            return None if body.get("continue_final_message") else ""
+        # Without the flag, engines disagree on whether a final assistant message is a closed turn or a beginning.
+        return text if body.get("continue_final_message") and isinstance(text := last.get("content"), str) else None
+
+    def extended(self, body: Json, text: str, reasoning: str) -> Json:
+        earlier = body["messages"][:-1] if body.get("continue_final_message") else body["messages"]
+        if not reasoning:
+            reasoning, text = thinking.split_think_block(text)
+        begun = {"role": "assistant", "content": f"{self.text_to_extend(body)}{text}"}
+        if reasoning := reasoning.strip():  # many templates put it back before the text, as the model wrote it
+            begun |= dict.fromkeys(REASONING_FIELDS, reasoning)
+        # A server that takes the rest for reasoning must show it, or half an answer would end with `stop`.
+        shown = {name: value for name, value in body.items() if name != "include_reasoning"}
+        return shown | {"messages": [*earlier, begun], "continue_final_message": True, "add_generation_prompt": False}
+
+
+def _words(delta: Json, output: Output) -> str:
+    if output is Output.REASONING or output is Output.TEXT:
+        for name in _FIELDS[output]:
+            if (text := delta.get(name)) and isinstance(text, str):
+                return text
+    return ""
+
+
+CHAT = Chat()

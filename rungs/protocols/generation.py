@@ -1,0 +1,190 @@
+"""What chat and text completions share: choices, finish reasons, token limits, and an answer's two forms."""
+
+import os
+import time
+import zlib
+from abc import abstractmethod
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from fallback_ladder.rungs.codec import count, dig, dumps
+from fallback_ladder.rungs.protocols.base import InvalidRequest, Json, Protocol, Request, estimate_tokens, read_object
+from fallback_ladder.rungs.transport.failure import Failure, Kind
+
+CANARY_PROMPT = "Say OK."
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
+OPENING_CHARACTERS = 512  # how much of a prompt identifies its conversation
+_MAX_FIXED_CHOICES = 128
+_STANDARD = ("stop", "length", "tool_calls", "content_filter", "function_call")
+_FINISHES = (
+    {name: name for name in _STANDARD}
+    | dict.fromkeys(("stop_sequence", "eos_token", "eos", "end_turn"), "stop")
+    | dict.fromkeys(("max_tokens", "model_length", "repetition"), "length")
+    | {"tool_use": "tool_calls"}
+)
+# How the engines spell "the output must match this".
+_CONSTRAINTS = frozenset(
+    {"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"}
+    | {"json_schema", "grammar", "regex", "ebnf"}
+)
+
+
+class Output(Enum):
+    """What one piece of a stream adds to the answer."""
+
+    NOTHING = auto()  # a role, a bare finish reason, an empty delta
+    REASONING = auto()
+    TEXT = auto()
+    OTHER = auto()  # such as audio or a refusal
+    CALL = auto()
+
+
+# A streamed choice that holds one kind of output, with its text or reasoning, and whether it holds unknown output too.
+Piece = tuple[Json, Output, str, bool]
+
+
+class Prompt(NamedTuple):
+    tokens: int
+    opening: str  # text that every turn of the conversation shares
+    prompts: int = 1
+    has_images: bool = False
+
+
+class Generation(Protocol):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    @abstractmethod
+    def read_prompt(self, body: Json) -> Prompt:
+        """Raises InvalidRequest."""
+
+    @abstractmethod
+    def text_of(self, choice: Any) -> str | None:
+        """The text of a whole answer's choice, or None if the choice is malformed."""
+
+    @abstractmethod
+    def whole_fields(self, text: str, streamed: Json) -> Json:
+        """A whole answer's choice, from its text and the combination of its streamed choices."""
+
+    @abstractmethod
+    def text_fields(self, text: str) -> Json:
+        """The fields that carry this text in a streamed choice."""
+
+    @abstractmethod
+    def text_place(self, choice: Json) -> tuple[Json, str]:
+        """The object and the field that hold a streamed choice's text."""
+
+    @abstractmethod
+    def streamed_choices(self, choice: Json) -> Iterator[Json]:
+        """A whole answer's choice as streamed ones, without the finish."""
+
+    @abstractmethod
+    def split(self, choice: Json) -> list[Piece]:
+        """One streamed choice, cut so that no piece mixes reasoning, text and calls. The last is `choice` itself."""
+
+    def open_choice(self, choice: Json) -> None:
+        """Add what the first streamed choice of an answer must carry."""
+
+    @abstractmethod
+    def text_to_extend(self, body: Json) -> str | None:
+        """The part of the prompt that the answer carries on from, or None if it cannot be extended."""
+
+    @abstractmethod
+    def extended(self, body: Json, text: str, reasoning: str) -> Json:
+        """The body that asks for the rest of an answer that began with `text`."""
+
+    def read(self, body: Json) -> Request:
+        stream = body.get("stream")
+        if stream is not None and not isinstance(stream, bool):
+            raise InvalidRequest("`stream` must be true or false.", "stream")
+        tokens, opening, prompts, has_images = self.read_prompt(body)
+        features = ["images"] if has_images else []
+        if tools := body.get("tools") or body.get("functions"):
+            features.append("tools")
+            tokens += len(dumps(tools)) // 4
+        if _is_constrained(body):
+            features.append("json")
+        key = body.get("prompt_cache_key")
+        return Request(
+            self,
+            body,
+            prompt_tokens=tokens,
+            max_tokens=count(body.get("max_completion_tokens")) or count(body.get("max_tokens")),
+            stream=bool(stream),
+            choices=(count(body.get("n")) or 1) * prompts,
+            features=frozenset(features),
+            conversation=zlib.crc32((key if key and isinstance(key, str) else opening).encode(errors="replace")),
+        )
+
+    def read_answer(self, raw: bytes) -> Json:
+        answer = read_object(raw)
+        choices = answer.get("choices")
+        if not choices or not isinstance(choices, list):
+            raise Failure(Kind.FAILED, "HTTP 200 with no answer in it")
+        for choice in choices:
+            if self.text_of(choice) is None:
+                raise Failure(Kind.FAILED, "HTTP 200 with no answer in it")
+            choice["finish_reason"] = standard_finish(choice.get("finish_reason"))
+        return answer
+
+    def is_worth_caching(self, answer: Json) -> bool:
+        return any(map(self.text_of, answer["choices"]))
+
+    def reissue(self, answer: Json) -> Json:
+        return answer | {"id": self.new_id(), "created": int(time.time())}
+
+    def estimate_answer_tokens(self, answer: Json) -> int:
+        return sum(estimate_tokens(self.text_of(choice) or "") for choice in answer["choices"])
+
+    def new_id(self) -> str:
+        return f"{self.id_prefix}-{os.urandom(12).hex()}"
+
+    def fixed_answer(self, text: str, model: str, choices: int) -> Json:
+        """An answer that no model wrote."""
+        choice = self.whole_fields(text, {"logprobs": None, "finish_reason": "stop"})
+        answer = {
+            "object": self.whole_object,
+            "model": model,
+            "choices": [{"index": index, **choice} for index in range(min(choices, _MAX_FIXED_CHOICES))],
+            "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0},
+        }
+        return self.reissue(answer)
+
+    def chunks(self, answer: Json) -> Iterator[Json]:
+        """A whole answer as the chunks of a stream."""
+        envelope = {name: value for name, value in answer.items() if name not in ("choices", "usage", "ladder")}
+        for index, choice in enumerate(answer["choices"]):
+            for streamed in self.streamed_choices(choice):
+                yield envelope | {"choices": [{"index": index, **streamed, "finish_reason": None}]}
+            ending = {name: value for name, value in choice.items() if name not in ("message", "text", "logprobs")}
+            yield envelope | {"choices": [{**ending, "index": index, **self.text_fields("")}]}
+        if answer.get("usage"):
+            yield envelope | {"choices": [], "usage": answer["usage"]}
+
+
+def standard_finish(reason: Any) -> str:
+    """Raises Failure for `abort` and whatever else is not a normal end."""
+    finish = _FINISHES.get(reason.lower()) if isinstance(reason, str) else None
+    if finish is None:
+        raise Failure(Kind.FAILED, "the answer was aborted" if reason else "the answer has no finish reason")
+    return finish
+
+
+def with_limit(body: Json, limit: int) -> Json:
+    """The body with another token limit, under whichever names the client used."""
+    names = [name for name in LIMIT_FIELDS if body.get(name) is not None] or ["max_tokens"]
+    return body | dict.fromkeys(names, limit)
+
+
+def generation_of(request: Request) -> Generation:
+    """For a request that streams, or that a static rung answers: only these protocols allow either."""
+    assert isinstance(request.protocol, Generation)
+    return request.protocol
+
+
+def _is_constrained(body: Json) -> bool:
+    if "response_format" in body and dig(body, "response_format", "type") not in (None, "text"):
+        return True
+    return not _CONSTRAINTS.isdisjoint(body) and any(body.get(name) not in (None, "") for name in _CONSTRAINTS)

@@ -1,0 +1,99 @@
+"""One server's stream, made regular so that it can be joined to any other's."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from fallback_ladder.rungs.codec import count, dig
+from fallback_ladder.rungs.protocols.base import Json, Request
+from fallback_ladder.rungs.protocols.generation import Output, generation_of, standard_finish
+from fallback_ladder.rungs.protocols.tool_calls import ToolCalls
+from fallback_ladder.rungs.transport.failure import Failure, Kind
+
+
+class Event(Struct):
+    """A chunk with at most one choice, which holds one kind of output."""
+
+    chunk: Json
+    choice: Json | None = None
+    output: Output = Output.NOTHING
+    text: str = ""  # the text or the reasoning
+    has_other: bool = False  # it also holds output of a kind that the router does not know
+    finish: str | None = None
+    tokens: int = 0  # how many the server had written by the end of this event
+
+
+class Joiner:
+    """Reads the chunks of one call to one server.
+
+    - A chunk that is malformed, or that finishes with `abort`, raises Failure and gives no event.
+    - Each choice finishes once, with one of OpenAI's standard reasons.
+    - The role is taken out, and tool calls are numbered from 0.
+    - Where a server keeps no running count of tokens, each event with output counts as one.
+    """
+
+    def __init__(self, request: Request, model: str | None) -> None:
+        self.outputs = 0  # events that showed the server to be producing
+        self.is_finished = False  # every choice that was asked for
+        self.usage: Json | None = None  # as the server last gave it
+        self.last_chunk: Json = {}
+        self._protocol, self._expected, self._model = generation_of(request), request.choices, model
+        self._events = 0  # those that held output
+        self._open: set[int] = set()
+        self._finished: set[int] = set()
+        self._calls: dict[int, ToolCalls] = {}
+
+    @property
+    def has_no_open_choice(self) -> bool:
+        """A server may ignore `n`, and finish fewer choices than were asked for."""
+        return bool(self._finished) and not self._open
+
+    @property
+    def tokens(self) -> int:
+        return (self.usage and count(self.usage.get("completion_tokens"))) or self._events
+
+    def accept(self, chunk: Json) -> list[Event]:
+        choices = chunk.get("choices") or []
+        if type(choices) is not list:
+            raise _malformed()
+        if not chunk.get("model"):
+            chunk["model"] = self._model
+        if (usage := chunk.get("usage")) and isinstance(usage, dict):
+            self.usage, self.last_chunk = usage, chunk
+            if not choices:
+                return []  # the usage is sent last, whenever it came
+        if len(choices) == 1:
+            return self._read(chunk, choices[0])
+        events = [event for choice in choices for event in self._read(chunk | {"choices": [choice]}, choice)]
+        return events or [Event(chunk)]
+
+    def _read(self, chunk: Json, choice: Any) -> list[Event]:
+        if not isinstance(choice, dict) or type(index := choice.setdefault("index", 0)) is not int:
+            raise _malformed()
+        if index not in self._open and index not in self._finished:
+            if not 0 <= index < self._expected:
+                raise _malformed()
+            self._open.add(index)
+        if finish := choice.get("finish_reason"):
+            finish = standard_finish(finish)
+            finish = choice["finish_reason"] = finish if index in self._open else None
+        events = []
+        for piece, output, text, has_other in self._protocol.split(choice):
+            if output is not Output.NOTHING:
+                self._events += 1
+                self.outputs += 1
+                if output is Output.CALL and (calls := dig(piece, "delta", "tool_calls")):
+                    self._calls.setdefault(index, ToolCalls()).join(calls)
+            own = chunk if piece is choice else chunk | {"choices": [piece]}
+            events.append(Event(own, piece, output, text, has_other, None, self.tokens))
+        if finish:
+            events[-1].finish = finish
+            self._open.remove(index)
+            self._finished.add(index)
+            self.outputs += events[-1].output is Output.NOTHING
+            self.is_finished = len(self._finished) == self._expected
+        return events
+
+
+def _malformed() -> Failure:
+    return Failure(Kind.FAILED, "a stream event is malformed")
