@@ -25,16 +25,16 @@ from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """What one endpoint, or a rung that has none, showed."""
+class CheckResult:
+    """The result for one endpoint, or for a rung that has no endpoints."""
 
     verdict: Literal["ok", "failed", "skipped"]
     detail: str
     context_tokens: int | None = None
 
 
-async def survey(settings: Settings) -> dict[tuple[str, str], list[Sighting]]:
-    """By ladder and rung, in the file's order."""
+async def survey(settings: Settings) -> dict[tuple[str, str], list[CheckResult]]:
+    """The results by ladder and rung name, in the file's order."""
     pools = Pools()
     try:
         checks = {
@@ -47,28 +47,28 @@ async def survey(settings: Settings) -> dict[tuple[str, str], list[Sighting]]:
         await pools.close()
 
 
-async def _check_rung(rung: Rung, ladder: str, policy: Policy, pool: Connections) -> list[Sighting]:
+async def _check_rung(rung: Rung, ladder: str, policy: Policy, pool: Connections) -> list[CheckResult]:
     if not rung.enabled:
-        return [Sighting("skipped", "disabled")]
+        return [CheckResult("skipped", "disabled")]
     if isinstance(rung, ServerRung):
         return await _servers(rung, policy, pool)
     if isinstance(rung, LocalRung):
         return [await asyncio.to_thread(_local, rung)]
     if isinstance(rung, CacheRung):
         return [await _cache(rung, ladder)]
-    return [Sighting("ok", "a fixed answer")]
+    return [CheckResult("ok", "a fixed answer")]
 
 
-async def _servers(rung: ServerRung, policy: Policy, pool: Connections) -> list[Sighting]:
+async def _servers(rung: ServerRung, policy: Policy, pool: Connections) -> list[CheckResult]:
     urls, missing = list(rung.url), "it has no URL, so it is down"
     if rung.discover:
         found = await _discover(rung.discover)
         urls = [member.url for member in found.members if not member.leaving]
         missing = found.problem or found.explanation or "discovery found no server"
     elif rung.nodes and not urls:
-        return [Sighting("skipped", "it has no URL until `ladder render` gives it pods")]
+        return [CheckResult("skipped", "it has no URL until `ladder render` gives it pods")]
     checks = [_server(rung, policy, Caller(Upstream.of(rung, url), pool)) for url in urls]
-    return await asyncio.gather(*checks) or [Sighting("failed", missing)]
+    return await asyncio.gather(*checks) or [CheckResult("failed", missing)]
 
 
 async def _discover(config: Discover) -> Found:
@@ -81,9 +81,9 @@ async def _discover(config: Discover) -> Found:
         await asyncio.wait([follower])
 
 
-async def _server(rung: ServerRung, policy: Policy, caller: Caller) -> Sighting:
+async def _server(rung: ServerRung, policy: Policy, caller: Caller) -> CheckResult:
     timings, where = rung.timings(policy), shown_url(caller.server.url)
-    silence = f"no answer in {timings.probe_timeout_seconds:g} s"
+    on_timeout = f"no answer in {timings.probe_timeout_seconds:g} s"
     try:
         async with asyncio.timeout(timings.probe_timeout_seconds):
             description = await describe(caller)
@@ -91,16 +91,16 @@ async def _server(rung: ServerRung, policy: Policy, caller: Caller) -> Sighting:
         async with asyncio.timeout(timings.probe_timeout_seconds):
             await engine.check(caller)
             load = Load() if rung.balanced else await engine.load(caller)
-        silence = f"it passes its health check, but generated nothing in {timings.first_token_timeout_seconds:g} s"
+        on_timeout = f"it passes its health check, but generated nothing in {timings.first_token_timeout_seconds:g} s"
         async with asyncio.timeout(timings.first_token_timeout_seconds):
             await send_canary(caller, description)
     except TimeoutError:
-        return Sighting("failed", f"{where}: {silence}")
+        return CheckResult("failed", f"{where}: {on_timeout}")
     except Failure as failure:
         overloaded = " (it is overloaded)" if failure.kind is Kind.OVERLOADED else ""
-        return Sighting("failed", f"{where}: {failure.summary}{overloaded}")
+        return CheckResult("failed", f"{where}: {failure.summary}{overloaded}")
     context = rung.context_tokens or description.context_tokens
-    return Sighting("ok", f"{where}: {_summary(description, context, load)}", context)
+    return CheckResult("ok", f"{where}: {_summary(description, context, load)}", context)
 
 
 def _summary(description: Description, context: int | None, load: Load) -> str:
@@ -117,30 +117,32 @@ def _summary(description: Description, context: int | None, load: Load) -> str:
     return ", ".join(parts)
 
 
-def _local(rung: LocalRung) -> Sighting:
+def _local(rung: LocalRung) -> CheckResult:
     try:
         spec = ModelSpec(rung.model, rung.quantization, rung.context_tokens)
         path = find_prepared(spec)
         context = spec.context_within(read_header(path).context_tokens) if path else None
     except ModelError as error:
-        return Sighting("failed", str(error))
+        return CheckResult("failed", str(error))
     if context is None:
-        return Sighting("skipped", f"{rung.model} is not prepared yet; `ladder serve` or `ladder model quantize` will")
-    return Sighting("ok", f"llamacpp, model {rung.model}, context {context:,}, prepared but not started", context)
+        return CheckResult(
+            "skipped", f"{rung.model} is not prepared yet; `ladder serve` or `ladder model quantize` will"
+        )
+    return CheckResult("ok", f"llamacpp, model {rung.model}, context {context:,}, prepared but not started", context)
 
 
-async def _cache(rung: CacheRung, ladder: str) -> Sighting:
+async def _cache(rung: CacheRung, ladder: str) -> CheckResult:
     path = Path(rung.path) if rung.path else default_path()
-    if not rung.url and not os.path.exists(path):  # a file made here could belong to the wrong user
+    if not rung.url and not os.path.exists(path):  # not created now: the router may run as another user
         folder = next(parent for parent in path.parents if os.path.exists(parent))
         if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
-            return Sighting("ok", f"{path}: will be created")
-        return Sighting("failed", f"{path}: cannot be created in {folder}")
+            return CheckResult("ok", f"{path}: will be created")
+        return CheckResult("failed", f"{path}: cannot be created in {folder}")
     cache = Cache(rung, ladder)
     try:
         await cache.recall(b"")
     except CacheError as error:
-        return Sighting("failed", str(error))
+        return CheckResult("failed", str(error))
     finally:
         await cache.close()
-    return Sighting("ok", f"{shown_url(rung.url.get_secret_value()) if rung.url else path}: readable")
+    return CheckResult("ok", f"{shown_url(rung.url.get_secret_value()) if rung.url else path}: readable")

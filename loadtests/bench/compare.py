@@ -21,7 +21,7 @@ _PAIRS = ((NO_PROXY, "HAProxy"), ("vllm-router", PLAIN), (ON_RAY, "LiteLLM"))
 CONNECTIONS = 32
 STREAMS, STREAM_TOKENS, TOKEN_GAP_SECONDS = 200, 200, 0.02
 FEW_STREAMS = 40  # too few for the router to read tokens in batches
-_LATE = 1.5  # times the length of a stream. A proxy that lags reads several tokens at once, which flatters it.
+_LATE = 1.5  # times a stream's own length. A proxy that lags reads tokens in batches, and so looks cheaper.
 _FAR_BEHIND = 5
 
 
@@ -40,7 +40,7 @@ class Costs:
 
 
 async def compare(rig: Rig, rounds: int, seconds: float) -> dict[str, Costs]:
-    """One pair runs at a time, since even an idle proxy takes from the core."""
+    """One pair runs at a time, since even an idle proxy uses some of the core."""
     costs: dict[str, Costs] = {}
     for pair in _PAIRS:
         async with AsyncExitStack() as stack:
@@ -119,7 +119,7 @@ def judge(costs: dict[str, Costs]) -> list[Finding]:
 
     shared = min(len(plain.token_cpu_us), len(rust.token_cpu_us))  # one that falls far behind has fewer rounds
     plain_tokens = ratios(plain.token_cpu_us[:shared], rust.token_cpu_us[:shared])
-    # These two are in different pairs, so their rounds are minutes apart and do not pair off.
+    # These two are in different pairs, so their rounds are minutes apart and only medians can be compared.
     ray_tokens = [cpu / median(rust.token_cpu_us) for cpu in ray.token_cpu_us]
     return [
         at_least(

@@ -25,7 +25,7 @@ _START_SECONDS = 300
 class Launch:
     command: Sequence[object]
     environment: Mapping[str, str] = field(default_factory=dict)
-    says_when_ready: str = ""  # Ray Serve answers before that, through its slow proxy
+    says_when_ready: str = ""  # a line to wait for, since Ray Serve first answers through a slower proxy
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ async def growth(rig: Rig, rounds: int, seconds: float) -> list[Finding]:
 
 
 async def cache_size(rig: Rig, rounds: int, seconds: float) -> list[Finding]:
-    """Both caches are full, so each write also drops an entry. The tenth allowed is for a larger index's pages."""
+    """Both caches are full, so each write also drops an entry. A larger index may cost a tenth more."""
 
     async def with_entries(count: int) -> Launcher:
         settings: dict[str, Any] = {

@@ -15,12 +15,12 @@ _SETTLE_SECONDS = 0.4  # log lines and cache entries are written a moment later,
 
 
 @dataclass
-class Share:
+class Measurement:
     """What one load did in its turns."""
 
     latencies: list[float] = field(default_factory=list)
     seconds: float = 0
-    cpu_seconds: float = 0  # of the whole round: what its proxy does in another's turn counts against it
+    cpu_seconds: float = 0  # over the whole round, including the other loads' turns
 
     @property
     def latency(self) -> float:
@@ -35,18 +35,18 @@ class Share:
         return self.cpu_seconds / len(self.latencies)
 
 
-async def take_turns(loads: Sequence[tuple[Proxy, Request]], connections: int, seconds: float) -> list[Share]:
+async def take_turns(loads: Sequence[tuple[Proxy, Request]], connections: int, seconds: float) -> list[Measurement]:
     """One round, in which each load gets `seconds` in all."""
-    shares = [Share() for _ in loads]
+    results = [Measurement() for _ in loads]
     async with AsyncExitStack() as stack:
         opened = [await stack.enter_async_context(connected(proxy.port, connections)) for proxy, _ in loads]
         before = [proxy.cpu_seconds() for proxy, _ in loads]
         # A slow proxy overruns its turn, so the next goes to whichever has had the least.
-        while shares[turn := min(range(len(loads)), key=lambda at: shares[at].seconds)].seconds < seconds:
+        while results[turn := min(range(len(loads)), key=lambda at: results[at].seconds)].seconds < seconds:
             started = time.perf_counter()
-            shares[turn].latencies += await keep_busy(opened[turn], loads[turn][1], TURN_SECONDS)
-            shares[turn].seconds += time.perf_counter() - started
+            results[turn].latencies += await keep_busy(opened[turn], loads[turn][1], TURN_SECONDS)
+            results[turn].seconds += time.perf_counter() - started
         await asyncio.sleep(_SETTLE_SECONDS)
-        for share, (proxy, _), cpu in zip(shares, loads, before, strict=True):
-            share.cpu_seconds = proxy.cpu_seconds() - cpu
-    return shares
+        for result, (proxy, _), cpu in zip(results, loads, before, strict=True):
+            result.cpu_seconds = proxy.cpu_seconds() - cpu
+    return results

@@ -17,11 +17,11 @@ _ROUNDING = 1e-6  # so that a canary that is due at a probe's moment is not put 
 
 class Prober:
     def __init__(
-        self, endpoint: Endpoint, server: VirtualServer, clock: Clock, settled: Callable[["Prober", bool], None]
+        self, endpoint: Endpoint, server: VirtualServer, clock: Clock, on_result: Callable[["Prober", bool], None]
     ):
-        """`settled` hears of each judgment, and whether it found the server hung."""
+        """`on_result` is called after each probe or canary, with whether the server was found to be hung."""
         self.endpoint, self.server = endpoint, server
-        self._clock, self._settled = clock, settled
+        self._clock, self._on_result = clock, on_result
         self._canary: Job[Client] | None = None
         self._canary_started = self._canary_due = 0.0
         self._timeouts = self._failures = 0
@@ -63,7 +63,7 @@ class Prober:
 
     def _judge_probe(self, result: Result, started: float) -> None:
         probes.judge_probe(self.endpoint, result, "probe failed", started, self._clock.now)
-        self._settled(self, False)
+        self._on_result(self, False)
 
     def check(self) -> None:
         """Send a canary, if one is called for."""
@@ -100,4 +100,4 @@ class Prober:
         self._canary_due = self._canary_started + probes.canary_gap(self.endpoint, self._failures)
         self.endpoint.capacity.canary_ended()
         hung = probes.judge_canary(self.endpoint, result, "canary failed", self._canary_started, self._clock.now)
-        self._settled(self, hung)
+        self._on_result(self, hung)

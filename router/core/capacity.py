@@ -10,8 +10,8 @@ from fallback_ladder.rungs.engines.facts import Load
 MIN_WEIGHT = 128
 ASSUMED_RATE = 16_000.0  # weight a second, for a server that has not been seen to fall behind
 RATE_WINDOW_SECONDS = 10.0
-BEHIND_SECONDS = 5.0
-RAMP_SECONDS = 5.0
+BEHIND_SECONDS = 5.0  # how long after a slow start a server is held to its measured rate
+RAMP_SECONDS = 5.0  # how long after a climb the assumed rate takes to grow from nothing
 KV_FULL = 0.95
 FOREIGN_REQUEST_SECONDS = 5.0  # how long another client's request is assumed to hold its slot
 UNKNOWN_LOAD = Load()
@@ -25,7 +25,7 @@ class Share:
     replicas: int = 1
 
     def of(self, room: int, holding: int) -> int:
-        """Its part of `room`. One that holds nothing may always take one, or a small limit would shut it out."""
+        """Its part of `room`. A replica that holds nothing gets at least 1, so a small limit shuts none out."""
         part = (room + self.replicas - 1 - self.rank) // self.replicas
         return max(part, 1) if room > 0 and not holding else part
 
@@ -66,15 +66,16 @@ class Capacity:
         self.waiting_weight = 0
         self.last_life = -math.inf
         self.quiet_since = -math.inf  # the last sign of life, or when an idle server got a request
-        self.has_counter = False
+        self.has_counter = False  # the server reports a token counter
         self._progress: float | None = None
         self._waiting_streams: dict[Flight, None] = {}
         self._waiting_buffered: dict[Flight, None] = {}
-        self._cleared: deque[tuple[float, int]] = deque()
+        self._cleared: deque[tuple[float, int]] = deque()  # (when, weight) of each request that stopped waiting
         self._cleared_weight = 0
-        self._longest_wait: deque[tuple[float, float]] = deque()  # (when seen, wait), waits falling
+        # A sliding maximum of (when it was seen, seconds waited). The first entry is the longest recent wait.
+        self._longest_wait: deque[tuple[float, float]] = deque()
         self._peak = 0  # most requests of ours since the current probe began
-        self._held_at_probe: int | None = None
+        self._held_at_probe: int | None = None  # our requests at the last probe, if the server gave a count
         self._foreign = 0  # what the server holds beyond this replica's own requests
 
     def admit(self, flight: Flight) -> None:
@@ -146,6 +147,7 @@ class Capacity:
         self._cleared_weight = 0
 
     def is_at_limit(self, limit: int) -> bool:
+        """The room that was left at the last probe is divided among the replicas."""
         held = self._held_at_probe
         if held is None:  # the server gives no count, so each replica keeps to a fixed part
             return len(self.flights) >= min(self.share.of(limit, 0), limit - self.elsewhere)
@@ -198,7 +200,7 @@ class Capacity:
             self._rate(now)
 
     def _assume_started(self, placed_before: float, now: float) -> None:
-        """With slow probes and no queue at the last one, buffered flights must not pile up as waiting."""
+        """The last probe saw no queue, so older buffered requests are taken as started without waiting for the next."""
         while self._waiting_buffered and (oldest := next(iter(self._waiting_buffered))).started < placed_before:
             self._stop_waiting(oldest, now, cleared=True)
 
@@ -214,7 +216,7 @@ class Capacity:
         while self._longest_wait[0][0] < now - BEHIND_SECONDS:
             self._longest_wait.popleft()
 
-    def _is_behind(self, patience: float, now: float) -> bool:
+    def _is_behind(self, longest_allowed: float, now: float) -> bool:
         oldest = next(iter(self._waiting_streams), None)
         self._note_wait(now - oldest.started if oldest else 0.0, now)
-        return self._longest_wait[0][1] > patience
+        return self._longest_wait[0][1] > longest_allowed

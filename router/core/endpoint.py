@@ -11,7 +11,7 @@ from fallback_ladder.rungs.config.schema import LocalRung, ServerRung, Timings
 from fallback_ladder.rungs.engines.facts import Description, Traits
 
 SLOW_FACTOR = 4  # for a request with tools, and on a CPU rung
-COOL_OFF_SECONDS = (0.1, 1.0, 30.0)  # after an overload error: least, with no hint, most
+COOL_OFF_SECONDS = (0.1, 1.0, 30.0)  # after an overload error: the least, with no Retry-After, and the most
 # What the CPU model is assumed to manage until it has been measured, and an answer's length when none is set.
 CPU_PREFILL_SPEED, CPU_DECODE_SPEED, TYPICAL_ANSWER_TOKENS = 100.0, 10.0, 256
 _PLAIN = Traits()
@@ -23,7 +23,7 @@ class Deadlines(Struct, frozen=True):
     first_token: float
     stall: float
     total: float
-    move: float
+    move: float  # after this, a request that is still in the server's queue may be moved to another
 
 
 class Endpoint:
@@ -49,7 +49,7 @@ class Endpoint:
         self.leaving: str | None = None  # why it is draining, if its pod is going or an operator said so
         self.in_flight = 0
         self.full_until = -math.inf
-        self.suspect = False  # a request failed here, and a canary has yet to say why
+        self.suspect = False  # a request failed here, and a canary has yet to show whether the server is at fault
         self.blocked_since: float | None = None  # when a canary timed out, perhaps queued behind long requests
         self.takes_usage_option: bool | None = None  # whether it accepts `stream_options`; None until that is seen
         self.configure(config, timings)
@@ -179,7 +179,7 @@ class Endpoint:
         load, deadlines = self.capacity.load, self.deadlines(need)
         backlog = 0 if alone else sum(flight.weight for flight in self.capacity.flights if not flight.answering)
         prefill = (backlog + need.prompt_tokens) / (load.prefill_speed or CPU_PREFILL_SPEED)
-        # A generous max_tokens is a ceiling that few answers reach, so it alone never shuts an idle model.
+        # Few answers reach a large max_tokens, so an idle model is judged by a typical answer's length.
         answer = min(need.max_tokens or TYPICAL_ANSWER_TOKENS, self.context_tokens or math.inf)
         answer = min(answer, TYPICAL_ANSWER_TOKENS) if alone else answer * 2  # sharing about halves the speed
         decode = answer / (load.decode_speed or CPU_DECODE_SPEED)

@@ -101,7 +101,7 @@ class Prober:
         return self._was_canary_rejected
 
     def fall(self, problem: str) -> None:
-        """Nothing at this URL works, whichever rung names it."""
+        """Take down every endpoint that has this URL, whichever rung it belongs to."""
         for prober in self.neighbours:
             probes.fall(prober.endpoint, problem, self.clock.now())
             prober._report_change()
@@ -117,7 +117,7 @@ class Prober:
         while True:
             started = self.clock.now()
             await step()
-            # In short sleeps, so that a shorter interval in a reloaded file takes effect.
+            # It sleeps a second at most, so that a shorter interval in a reloaded file takes effect soon.
             while (left := started + self.endpoint.timings.probe_interval_seconds - self.clock.now()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(min(max(left, 0.002), 1))
 

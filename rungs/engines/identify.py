@@ -25,7 +25,7 @@ async def describe(caller: Caller, earlier: Description | None = None) -> Descri
     try:
         page = await caller.get(server.api("/models"))
     except Failure as failure:
-        # A server that gave its list before and now refuses it no longer takes our key.
+        # If the server gave its list before, then a refusal now means that our key has stopped working.
         if not (server.model and withholds_list(failure)) or (earlier and earlier.is_listed):
             raise
         page = Page(b"", {})

@@ -17,7 +17,7 @@ class Ollama(SelfHosted):
     health_path = "/api/version"
 
     async def describe(self, caller: Caller, listed: Description, entry: Any) -> Description:
-        """It states a model's context only while the model is loaded, so what it last said stands."""
+        """Ollama states a model's context only while the model is loaded. Otherwise its last statement is used."""
         loaded = dig((await caller.find("/api/ps")).json(), "models")
         ours = [model for model in loaded if dig(model, "name") == dig(entry, "id")] if isinstance(loaded, list) else []
         stated = (count(dig(ours[0], "context_length")) if ours else None) or listed.context_tokens

@@ -11,6 +11,8 @@ from fallback_ladder.rungs.transport.upstream import Caller
 
 
 class Engine:
+    """What the router knows about one kind of server. A method that calls the server raises Failure."""
+
     name = "openai"
     traits = Traits()
     checks_model_name = False  # answers 404 to a model that it does not list
@@ -41,6 +43,8 @@ class Engine:
 
 
 class SelfHosted(Engine):
+    """A server with a health route of its own."""
+
     canary_tokens = 1
     health_path = "/health"
 
@@ -50,11 +54,11 @@ class SelfHosted(Engine):
         except Failure as failure:
             if not is_absent(failure):
                 raise
-            await super().check(caller)  # a gateway may pass /v1 alone
+            await super().check(caller)  # a gateway may forward only /v1
 
 
 def withholds_list(failure: Failure) -> bool:
-    """Whether a server that answers /v1/models so may still answer completions, as for a key that may only generate."""
+    """Whether this error from /v1/models leaves open that completions work. Some keys may generate but not list."""
     return failure.error is not None and failure.error.status in (400, 401, 403, 404, 405, 501)
 
 

@@ -26,13 +26,13 @@ class Sglang(SelfHosted):
     async def load(self, caller: Caller) -> Load:
         found = _GAUGES.read((await caller.find("/metrics")).body)
         if found[_RUNNING]:
-            running, waiting, kv = _once_each(found[_RUNNING]), _once_each(found[_WAITING]), found[_KV]
+            running, waiting, kv = _one_for_each_rank(found[_RUNNING]), _one_for_each_rank(found[_WAITING]), found[_KV]
         else:  # metrics are off by default
             ranks = await _ranks(caller)
             running, waiting, kv = (
                 _each(ranks, name) for name in ("num_running_reqs", "num_waiting_reqs", "token_usage")
             )
-        # The other counter moves only as requests end, so alone it cannot show that a long answer is advancing.
+        # generation_tokens_total moves only when a request ends, so by itself it would make a long answer look hung.
         progress = total(found[_LIVE_TOKENS] + found[_GENERATED]) if found[_LIVE_TOKENS] else None
         return Load(whole(running), whole(waiting), highest(kv), progress)
 
@@ -47,8 +47,8 @@ def _each(ranks: list[Any], name: str) -> list[Series]:
     return [Series(b"", value) for value in values if isinstance(value, int | float) and 0 <= value < 1e18]
 
 
-def _once_each(series: list[Series]) -> list[Series]:
-    """One series for each data-parallel rank: the other ranks repeat it, and priorities are parts of it."""
+def _one_for_each_rank(series: list[Series]) -> list[Series]:
+    """One series for each data-parallel rank. Tensor-parallel ranks repeat it, and each priority is part of it."""
     ranks: dict[str, Series] = {}
     for one in sorted(series, key=lambda one: one.value):
         if not one.label("priority"):

@@ -80,10 +80,10 @@ async def test_it_answers_is_spared_what_it_would_get_wrong_falls_and_climbs(oll
     assert (await router.ask("word " * 2500)).reason == "ollama=too_long"
 
     # With its runner gone it ends the stream cleanly, as if nothing had happened.
-    rest = await router.begin(STORY, temperature=0, max_tokens=400)
+    reading = await router.begin(STORY, temperature=0, max_tokens=400)
     for runner in ollama.runners():
         runner.send_signal(signal.SIGKILL)
-    seen = await rest
+    seen = await reading
     assert (seen.rung, seen.label["rung"], seen.error, seen.roles) == ("ollama", "below", None, ["assistant"])
 
     ollama.kill()

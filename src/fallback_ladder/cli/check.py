@@ -17,9 +17,9 @@ from fallback_ladder.cli.shared import (
 
 if TYPE_CHECKING:
     from fallback_ladder.rungs.config import Settings
-    from fallback_ladder.rungs.survey import Sighting
+    from fallback_ladder.rungs.survey import CheckResult
 
-Sightings = dict[tuple[str, str], list["Sighting"]]
+CheckResults = dict[tuple[str, str], list["CheckResult"]]
 
 
 def command(
@@ -50,23 +50,23 @@ def command(
     with reporting_mistakes():
         settings = source.settings(secrets=probe)
     typer.echo(printable(f"{source.name} is valid."))
-    sightings = _probe(settings) if probe else {}
-    for line in _outline(settings, sightings):
+    results = _probe(settings) if probe else {}
+    for line in _outline(settings, results):
         typer.echo(printable(line))
     for reason in source.unset():
         typer.echo(printable(f"note: {reason}; the router will need it"))
     contexts = {
         place: min(stated)
-        for place, seen in sightings.items()
+        for place, seen in results.items()
         if (stated := [one.context_tokens for one in seen if one.context_tokens])
     }
     for problem in source.locate(disappointments(settings, contexts)):
         typer.echo(f"warning: {problem}")
-    if failed := sum(any(one.verdict == "failed" for one in seen) for seen in sightings.values()):
-        fail(f"{failed} of {len(sightings)} rungs failed the probe.", FAILED)
+    if failed := sum(any(one.verdict == "failed" for one in seen) for seen in results.values()):
+        fail(f"{failed} of {len(results)} rungs failed the probe.", FAILED)
 
 
-def _probe(settings: "Settings") -> Sightings:
+def _probe(settings: "Settings") -> CheckResults:
     import asyncio
     import logging
 
@@ -76,7 +76,7 @@ def _probe(settings: "Settings") -> Sightings:
     return asyncio.run(survey(settings))
 
 
-def _outline(settings: "Settings", sightings: Sightings) -> list[str]:
+def _outline(settings: "Settings", results: CheckResults) -> list[str]:
     secrets = sorted(settings.secrets(), key=len, reverse=True)
     lines = []
     for name, ladder in settings.ladders.items():
@@ -84,7 +84,7 @@ def _outline(settings: "Settings", sightings: Sightings) -> list[str]:
         lines.append(f"{name}: {' > '.join(names)}")
         width = max(len(rung.name) for rung in ladder.rungs)
         for rung in ladder.rungs:
-            for seen in sightings.get((name, rung.name), []):
+            for seen in results.get((name, rung.name), []):
                 lines.append(f"  {rung.name:{width}}  {seen.verdict:7}  {_without(secrets, seen.detail)}")
     return lines
 
