@@ -46,7 +46,7 @@ class Prober:
         endpoint, server, now = self.endpoint, self.server, self._clock.now
         server.catch_up()
         endpoint.capacity.probe_started()
-        if server.accepts and not server.stand_in.is_opaque and not endpoint.is_balanced:
+        if server.condition.is_listening and not server.stand_in.is_opaque and not endpoint.is_balanced:
             engine = server.engine
             load = Load(engine.running, engine.waiting, engine.kv_usage, engine.generation_tokens_total)
             endpoint.capacity.report(load, now)
@@ -55,7 +55,7 @@ class Prober:
             self._is_probing = True
             self._clock.after(2 * timeout, self._end_engine_check, now)  # a lost probe is repeated once
         else:
-            self._judge_probe(Result.PASSED if server.accepts else Result.REFUSED, now)
+            self._judge_probe(Result.PASSED if server.condition.is_listening else Result.REFUSED, now)
 
     def _end_engine_check(self, started: float) -> None:
         self._is_probing = False
@@ -73,7 +73,7 @@ class Prober:
         self.endpoint.suspect, self._canary_started = False, self._clock.now
         self.endpoint.capacity.canary_started()
         if not self.server.accepts:
-            self._judge(Result.REFUSED)
+            self._judge(Result.FAILED if self.server.condition.is_listening else Result.REFUSED)
             return
         self._canary = self.server.submit(_CANARY_PROMPT_TOKENS, _CANARY_TOKENS, self)
         self._clock.after(probes.canary_timeout(self.endpoint, self._timeouts), self._time_out, self._canary)

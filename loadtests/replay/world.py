@@ -52,7 +52,7 @@ class VirtualServer:
 
     @property
     def accepts(self) -> bool:
-        """It takes requests and passes its health check, as a hung one does too."""
+        """It takes new requests, as a hung one does too."""
         return self.condition.state is State.UP or self.condition.state is State.HUNG
 
     def state(self) -> ServerState:

@@ -86,6 +86,14 @@ def test_a_turn_goes_only_to_a_rung_that_supports_it(tmp_path, traffic, rung):
         assert run["failed_with_room"] == 0
 
 
+@pytest.mark.parametrize(("fault", "rung"), [("drain", "h100"), ("terminate", "a100")])
+def test_long_whole_answers_stay_on_a_draining_server_and_leave_a_terminated_one(tmp_path, fault, rung):
+    rest = f"  - {{at: 1, fault: {fault}}}\ntraffic: {{answer_tokens: 2000, whole: 1}}"
+    (file := tmp_path / "mine.yaml").write_text(START.replace("rate: 2", "burst: 3") + rest)
+    run = json.loads(ladder("replay", file, "--json").stdout)["runs"][0]
+    assert run["shares"][rung] == 1 and run["latency_p99"] < 150
+
+
 def test_an_expectation_with_nothing_to_measure_fails(tmp_path):
     expect = "  - {at: 5, rate: 0}\nexpect: [{measure: failed, from: 6, at_most: 0}]\n"
     (file := tmp_path / "mine.yaml").write_text(START + expect)
