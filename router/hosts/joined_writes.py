@@ -1,31 +1,28 @@
-"""uvicorn's HTTP protocol, with fewer and cheaper writes.
-
-A response's head goes out with the start of its body. On a busy server, the whole answers of one turn of the loop are
-written together at its end, which wakes their readers less often. A stream's events are always written at once.
-"""
+"""Fewer and cheaper writes to a client's socket."""
 
 import asyncio
-from collections.abc import Sized
-from typing import Any, cast
-
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
 
 _STREAM = b"\r\ntransfer-encoding: chunked\r\n"
 
 
-class JoiningProtocol(HttpToolsProtocol):
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, JoiningTransport(transport, self.tasks)))
-
-
 class JoiningTransport:
-    """Whatever it holds is sent, in order, by the next turn of the loop."""
+    """Wraps a transport, to send a response's head in one write with the start of its body.
 
-    def __init__(self, transport: asyncio.Transport, open_requests: Sized) -> None:
-        self._transport, self._open_requests = transport, open_requests
+    - While other requests are open, a whole answer is held too. The answers of one turn of the event loop then go out
+      together at its end, which wakes their readers less often.
+    - A stream's events are never held.
+    - Whatever is held is sent by the next turn of the loop, and before anything that is written after it.
+    """
+
+    def __init__(
+        self, transport: asyncio.Transport, open_requests: Sized, before_close: Callable[[], None] = lambda: None
+    ) -> None:
+        self._transport, self._open_requests, self._before_close = transport, open_requests, before_close
         self._held, self._is_stream = b"", False
         self._call_soon = asyncio.get_running_loop().call_soon
-        self.is_closing = transport.is_closing  # asked on every request, so it is spared `__getattr__`
+        self.is_closing = transport.is_closing  # called on every request, and `__getattr__` is slow
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
@@ -41,8 +38,16 @@ class JoiningTransport:
         else:
             self._transport.write(data)
 
+    def writelines(self, parts: Iterable[bytes]) -> None:
+        self.write(b"".join(parts))
+
+    def write_eof(self) -> None:
+        self._flush()
+        self._transport.write_eof()
+
     def close(self) -> None:
         self._flush()
+        self._before_close()
         self._transport.close()
 
     def _flush(self) -> None:

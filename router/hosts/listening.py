@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import random
 import resource
 import socket
 from collections.abc import Callable
@@ -37,6 +38,17 @@ def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
         return int(listener.getsockname()[1])
 
 
+def unclaimed_ports(count: int) -> list[int]:
+    """Free ports for a program that binds them much later. They lie below those that the kernel hands out meanwhile."""
+    found: list[int] = []
+    for port in random.sample(range(20000, 21000), 1000):
+        with suppress(HostError):
+            found.append(free_port(port=port))
+        if len(found) == count:
+            return found
+    raise HostError("Ray needs a few ports from 20000 to 20999, and all are in use.")
+
+
 def rules_for(host: str | None) -> list[Rule]:
     return [] if is_loopback(host) else [exposure]
 
@@ -47,13 +59,13 @@ def url_of(host: str, port: int) -> str:
 
 
 def collect_garbage_less() -> None:
-    """For a process that is the router's own. What has been loaded by now lives for good."""
+    """Stop the collector from scanning what start-up has loaded. Only for a process that is the router's own."""
     gc.freeze()
     gc.set_threshold(20_000)
 
 
 def allow_many_sockets() -> None:
-    """Each stream takes two, and the usual limit is 1,024."""
+    """Raise the limit on open files, which is usually 1,024. Each stream takes two sockets."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in _OPEN_FILES:
         with suppress(ValueError, OSError):

@@ -3,14 +3,15 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
 import uvloop
 
 from fallback_ladder.router.fleet.messages import Phase
-from fallback_ladder.router.hosts.joined_writes import JoiningProtocol
+from fallback_ladder.router.hosts.client_limits import unread_seconds
+from fallback_ladder.router.hosts.internals import client_protocol, hide_unfinished_responses
 from fallback_ladder.router.hosts.listening import (
     KEEP_ALIVE_SECONDS,
     Ready,
@@ -24,7 +25,7 @@ from fallback_ladder.router.http.app import App
 from fallback_ladder.router.live.reload import Reloader
 from fallback_ladder.router.observe.journal import capture_logging
 from fallback_ladder.router.replica import Hosting, Replica
-from fallback_ladder.rungs.config import Source
+from fallback_ladder.rungs.config import Policy, Source
 
 
 class UvicornServer(uvicorn.Server):
@@ -44,6 +45,7 @@ def serve(source: Source, host: str, port: int, ready: Ready) -> None:
 async def _serve(reloader: Reloader, listener: socket.socket, url: str, ready: Ready) -> None:
     hosting = Hosting(reloader=reloader, is_vetted=True)
     capture_logging(hosting.journal, "uvicorn", "asyncio", "aiohttp")
+    hide_unfinished_responses()
     replica, stopping = Replica(reloader.settings, hosting), asyncio.Event()
     app = App.of(replica)
     starting = asyncio.create_task(app.start())
@@ -59,7 +61,7 @@ async def _serve(reloader: Reloader, listener: socket.socket, url: str, ready: R
     if starting.cancelled():
         return
     starting.result()
-    server = UvicornServer(configure(app))
+    server = UvicornServer(configure(app, lambda: unread_seconds(reloader.settings)))
     serving = asyncio.create_task(server.serve([listener]))
     serving.add_done_callback(lambda _: stopping.set())
     try:
@@ -74,10 +76,10 @@ async def _serve(reloader: Reloader, listener: socket.socket, url: str, ready: R
     serving.result()
 
 
-def configure(app: App) -> uvicorn.Config:
+def configure(app: App, unread_limit: Callable[[], float] = lambda: Policy().request_timeout_seconds) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http=JoiningProtocol,
+        http=client_protocol(unread_limit) or "auto",
         ws="none",
         lifespan="off",
         log_config=None,

@@ -12,16 +12,13 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve._private import constants as serve_constants
-from ray.serve._private import replica as serve_replica
-from ray.serve.context import _get_global_client
-from uvicorn.config import HTTP_PROTOCOLS
 
 from fallback_ladder.router.fleet.board import Board
 from fallback_ladder.router.fleet.member import BoardUnreachable
 from fallback_ladder.router.fleet.messages import Orders
 from fallback_ladder.router.fleet.remote import RemoteBoard
-from fallback_ladder.router.hosts.joined_writes import JoiningProtocol
+from fallback_ladder.router.hosts import internals
+from fallback_ladder.router.hosts.client_limits import unread_seconds
 from fallback_ladder.router.hosts.listening import allow_many_sockets, collect_garbage_less, rules_for
 from fallback_ladder.router.http.app import App
 from fallback_ladder.router.live.reload import Reloader
@@ -32,7 +29,7 @@ from fallback_ladder.rungs.config.checks import local_caches, local_models
 from fallback_ladder.rungs.config.source import Rule
 
 MAX_ONGOING_REQUESTS = 16384  # Serve's own limit also gates the health routes, so the ladder's limits must come first
-_MOST_PER_NODE = 100  # the highest cap that Serve takes
+_MAX_PER_NODE = 100  # the highest cap that Serve takes
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Launch:
     """What a replica starts from. It holds no expanded secret."""
 
     source: Source
-    rules: list[Rule] | None = None  # None leaves the replica to judge from the cluster
+    rules: list[Rule] | None = None  # with None, the replica works them out from the cluster that it is on
     orders: Orders | None = None
     log_pipe: Path | None = None
     home: str | None = None  # the user's, where Ray's processes were given another
@@ -66,7 +63,7 @@ def bind(launch: Launch, replicas: int, drain_seconds: float, nodes: int = 1) ->
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
     # Ray places a replica that reserves no CPU at random, so without a cap one node may get them all.
-    if nodes > 1 and (per_node := math.ceil(replicas / nodes)) <= _MOST_PER_NODE:
+    if nodes > 1 and (per_node := math.ceil(replicas / nodes)) <= _MAX_PER_NODE:
         deployment = deployment.options(max_replicas_per_node=per_node)
     return deployment.bind(launch)
 
@@ -76,15 +73,9 @@ def build_app(arguments: Mapping[str, Any]) -> Any:
         raise ValueError(f"build_app takes one argument, `path`, the ladder file; it got: {', '.join(arguments)}")
     path = Path(arguments["path"])
     drain_seconds = Settings.model_fields["drain_seconds"].default
-    with suppress(ConfigError):  # the replicas judge the file, and may have a good one to fall back on
+    with suppress(ConfigError):  # the replicas check the file themselves, and may have a good one to fall back on
         drain_seconds = Source.read(path).settings(secrets=False).drain_seconds
     return bind(Launch(Source(str(path), "", path.absolute())), replicas=1, drain_seconds=drain_seconds)
-
-
-def serve_host() -> tuple[str | None, int] | None:
-    """Where Serve listens on this cluster, if it is running. Ray has no public way to ask."""
-    client = _get_global_client(raise_if_no_controller_running=False)
-    return (client.http_config.host, client.http_config.port) if client else None
 
 
 def count_nodes() -> int:
@@ -96,8 +87,6 @@ async def _make_replica(launch: Launch) -> Replica:
         os.environ["HOME"] = launch.home
     allow_many_sockets()
     collect_garbage_less()
-    _leave_hang_ups_to_the_router()
-    _join_writes()
     board = RemoteBoard(serve.get_replica_context().app_name).as_board()
     orders = launch.orders
     if orders:
@@ -110,21 +99,9 @@ async def _make_replica(launch: Launch) -> Replica:
     else:
         journal = Journal()
     capture_logging(journal, "aiohttp")
+    internals.leave_hang_ups_to_the_router()
+    internals.use_client_protocol(lambda: unread_seconds(reloader.settings))
     return Replica(reloader.settings, Hosting(journal, reloader, board, orders, is_vetted=True, sets_request_id=True))
-
-
-def _leave_hang_ups_to_the_router() -> None:
-    """Serve starts two tasks for each request to notice a hang-up, and reads any body ahead without limit.
-
-    A request can opt out by a header, but an application cannot. On a Ray that works otherwise, this does nothing.
-    """
-    if not getattr(serve_constants, "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", True):
-        vars(serve_replica)["parse_disconnect_disabled_header"] = lambda headers: True
-
-
-def _join_writes() -> None:
-    """Serve opens the replica's listener after this, with whichever protocol uvicorn calls "auto"."""
-    HTTP_PROTOCOLS["auto"] = f"{JoiningProtocol.__module__}:{JoiningProtocol.__name__}"
 
 
 async def _open(source: Source, rules: list[Rule], board: Board) -> Reloader:
@@ -141,5 +118,5 @@ async def _open(source: Source, rules: list[Rule], board: Board) -> Reloader:
 
 
 def _cluster_rules() -> list[Rule]:
-    address = serve_host()
+    address = internals.serve_host()
     return [local_models, *rules_for(address and address[0]), *([local_caches] if count_nodes() > 1 else [])]

@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 
-from fallback_ladder.router.hosts import ray_settings
+from fallback_ladder.router.hosts import internals, ray_settings
 from fallback_ladder.router.hosts.listening import HostError, free_port
 from fallback_ladder.router.observe.journal import write_lines
 from fallback_ladder.rungs.loopback import is_loopback
 
-_OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least; nothing is kept there
+_OBJECT_STORE_BYTES = 80 * 2**20  # the smallest that Ray allows; nothing is kept there
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
@@ -36,14 +36,15 @@ def own_cluster(host: str, port: int) -> Iterator[Cluster]:
     folder = Path(tempfile.mkdtemp(prefix="ladder-", dir="/tmp"))  # short, since it holds Unix sockets
     home, keeps_logs = str(Path.home()), False
     ray_settings.apply(ray_settings.node_settings(folder) | ray_settings.private_token(folder))
-    ray_settings.apply({"PYTHONUSERBASE": site.getuserbase()})  # it follows HOME
+    ray_settings.apply({"PYTHONUSERBASE": site.getuserbase()})  # its default follows HOME, which changes below
     import ray
 
     try:
         os.environ["HOME"] = ray_settings.private_home(folder)
         try:
             sizes: dict[str, Any] = {"num_cpus": 0, "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
-            ray.init("local", include_dashboard=False, _temp_dir=str(folder), **sizes, **_QUIET)
+            internals.choose_agent_ports()
+            ray.init("local", include_dashboard=False, **internals.own_node_options(folder), **sizes, **_QUIET)
         except Exception as error:
             raise HostError(f"Ray could not start. --no-ray runs the router without it.\n{error}") from None
         finally:
@@ -63,8 +64,6 @@ def existing_cluster(address: str, host: str, port: int) -> Iterator[Cluster]:
     ray_settings.apply(ray_settings.quiet_settings())
     import ray
 
-    from fallback_ladder.router.hosts.ray_app import serve_host
-
     if "://" in address:
         raise HostError("--address takes the head node's HOST:PORT, or `auto`. Run it on a node of the cluster.")
     try:
@@ -72,7 +71,7 @@ def existing_cluster(address: str, host: str, port: int) -> Iterator[Cluster]:
     except (OSError, RuntimeError, ValueError) as error:
         raise HostError(f"Cannot join the Ray cluster at {address}: {error}") from None
     try:
-        running = serve_host()
+        running = internals.serve_host()
         if running and running != (host, port):
             fix = f"Give --host {running[0]} --port {running[1]}, or run `serve shutdown` first."
             raise HostError(f"Ray Serve already listens elsewhere on this cluster, which no client can change. {fix}")
@@ -110,7 +109,7 @@ def _shut_down() -> None:
 
 
 def _shares_session(process: psutil.Process) -> bool:
-    """Ray's processes do. A CPU model's do not, and their owner ends them."""
+    """True of Ray's processes. A CPU model has a session of its own, and is ended by the code that started it."""
     try:
         return os.getsid(process.pid) == os.getsid(0)
     except OSError:

@@ -11,6 +11,8 @@ from typing import Any
 from fallback_ladder.router.fleet.board import REPORT_SECONDS, Board
 from fallback_ladder.router.fleet.member import BoardUnreachable
 from fallback_ladder.router.fleet.messages import Orders, Phase
+from fallback_ladder.router.hosts import internals, ray_settings
+from fallback_ladder.router.hosts.client_limits import unread_seconds
 from fallback_ladder.router.hosts.listening import (
     KEEP_ALIVE_SECONDS,
     HostError,
@@ -29,8 +31,10 @@ from fallback_ladder.rungs.config.source import Rule
 
 APPLICATION = "ladder"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_LAST_WORDS_SECONDS = 3.0  # for replicas to send their error events
-_LOST_SECONDS = 120.0  # with no replica in sight for this long, a supervisor had better start afresh
+_FINAL_EVENTS_SECONDS = 3.0  # for replicas to send their error events
+_LOST_SECONDS = 120.0  # after this long with no replica it exits, so that a supervisor can start it again
+
+log = logging.getLogger(__name__)
 
 
 def serve(source: Source, host: str, port: int, replicas: int, address: str | None, ready: Ready) -> None:
@@ -38,6 +42,7 @@ def serve(source: Source, host: str, port: int, replicas: int, address: str | No
     driver = _Driver(source, host, is_remote=address is not None)
     allow_many_sockets()
     capture_logging(journal := Journal())
+    ray_settings.apply(ray_settings.client_timeout(unread_seconds(driver.reloader.settings)))  # for a Ray of its own
     _on_signals(signal.default_int_handler)
     try:
         driver.models.provide(driver.reloader.settings)  # a download and Ray's start can overlap
@@ -55,6 +60,12 @@ def serve(source: Source, host: str, port: int, replicas: int, address: str | No
 
 
 class _Driver:
+    """Deploys the replicas, then passes them orders through the board until they have drained.
+
+    The first signal orders a drain, and a second cuts the open requests. On a remote cluster the orders also carry the
+    ladder file's text; on its own Ray they carry the addresses of the CPU models.
+    """
+
     def __init__(self, source: Source, host: str, is_remote: bool) -> None:
         self._rules: list[Rule] = [local_models, local_caches, exposure] if is_remote else rules_for(host)
         self.reloader = Reloader(source, self._rules, secrets=not is_remote)
@@ -69,7 +80,7 @@ class _Driver:
         from fallback_ladder.router.hosts import ray_app
 
         logging.getLogger("ray.serve").disabled = True  # its failures arrive as exceptions
-        board, starts_serve = RemoteBoard(APPLICATION), ray_app.serve_host() is None
+        board, starts_serve = RemoteBoard(APPLICATION), internals.serve_host() is None
         settings = self.reloader.settings
         try:
             try:
@@ -93,7 +104,7 @@ class _Driver:
                 raise HostError(
                     f"Ray Serve could not start the router. --no-ray runs it without Ray.\n{error}"
                 ) from None
-            _on_signals(self._advance)
+            _on_signals(self._next_phase)
             asyncio.run(self._supervise(board.as_board(), url_of(self._host, cluster.port), ready))
         finally:
             if self._is_remote:
@@ -107,6 +118,8 @@ class _Driver:
         stop_at = float("inf")
         while time.monotonic() < stop_at:
             await self._send(board, orders := self._orders())
+            if not self._is_remote and ray_settings.has_haproxy():
+                await _keep_haproxy_running()
             overview = None
             with suppress(BoardUnreachable):
                 overview = await board.overview()
@@ -122,12 +135,14 @@ class _Driver:
                 raise HostError(f"No replica has run for {_LOST_SECONDS:.0f} s. Ray may have lost its node.")
             if orders.phase is not Phase.SERVING:
                 left = self.reloader.settings.drain_seconds if orders.phase is Phase.DRAINING else 0
-                stop_at = min(stop_at, now + left + _LAST_WORDS_SECONDS)
-            await self._await_news(orders, REPORT_SECONDS * 2 if is_announced and not orders.phase else POLL_SECONDS)
+                stop_at = min(stop_at, now + left + _FINAL_EVENTS_SECONDS)
+            await self._wait_for_change(
+                orders, REPORT_SECONDS * 2 if is_announced and not orders.phase else POLL_SECONDS
+            )
         await asyncio.sleep(2 * POLL_SECONDS)  # the last log lines and cache entries are on their way
 
-    async def _await_news(self, sent: Orders, seconds: float) -> None:
-        """Looking at the file is cheap; calling the board is not."""
+    async def _wait_for_change(self, sent: Orders, seconds: float) -> None:
+        """Wait, but return early if the orders change. The file is polled more often than the board, being cheaper."""
         for _ in range(round(seconds / POLL_SECONDS)):
             self.reloader.check()
             if self._orders() != sent:
@@ -144,8 +159,13 @@ class _Driver:
         with suppress(BoardUnreachable):
             await board.order(orders)
 
-    def _advance(self, *_: object) -> None:
+    def _next_phase(self, *_: object) -> None:
         self._phase = Phase.DRAINING if self._phase is Phase.SERVING else Phase.CUTTING
+
+
+async def _keep_haproxy_running() -> None:
+    if (status := await asyncio.to_thread(internals.restart_dead_haproxy)) is not None:
+        log.warning("HAProxy ended with status %d, which cut its open requests. It is being started again.", status)
 
 
 def _on_signals(handler: Any) -> None:

@@ -1,5 +1,6 @@
 """The variables that make a local Ray fast, private and able to share a machine. Ray reads them as it is imported."""
 
+import math
 import os
 import random
 import resource
@@ -8,15 +9,16 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from fallback_ladder.router.hosts.client_limits import HEAD_SECONDS
 from fallback_ladder.router.hosts.listening import free_port
 
 MAX_CONNECTIONS = 8192
 _PORTS_PER_RANGE = 100
-# Serve pastes these into HAProxy's configuration, which is the only way to change it. The first stops a line per
-# request to a syslog port, and stops splicing, after which HAProxy 2.8 misses a client's hang-up. Without the second's
-# empty section, it opens a socket toward the machine's name server.
+# Serve pastes these two values into HAProxy's configuration, so further lines in them are the only way to change it.
+# The log target replaces a line per request to a syslog port. With splicing on, HAProxy 2.8 misses a client's hang-up.
 HAPROXY_LOG_TARGET = "stderr local0 alert\n    nosplice\n    #"
-_HAPROXY_BALANCE = "leastconn\nresolvers default"
+# Without the empty `resolvers` section, HAProxy opens a socket toward the machine's name server.
+HAPROXY_BALANCE = f"leastconn\n    timeout http-request {HEAD_SECONDS}s\nresolvers default"
 
 
 def has_haproxy() -> bool:
@@ -56,12 +58,15 @@ def node_settings(folder: Path) -> dict[str, str]:
         # A CPU model can take every core, and Serve kills a proxy that is slow to answer.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 60,
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": 60,
+        # On a busy machine, or with no bytecode yet, Ray's Python processes can take minutes to start.
+        "RAY_agent_register_timeout_ms": 300_000,
+        "RAY_worker_register_timeout_seconds": 300,
         "RAY_SERVE_HAPROXY_MAXCONN": _most_connections(),
         "RAY_SERVE_HAPROXY_NBTHREAD": 1,  # one thread relays more than ten replicas can
-        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": 3600,  # any change of replicas retires an HAProxy, streams and all
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": 3600,  # how long streams outlive an HAProxy that a reload replaces
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": 0,
         "RAY_SERVE_HAPROXY_LOG_TARGET": HAPROXY_LOG_TARGET,
-        "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": _HAPROXY_BALANCE,
+        "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": HAPROXY_BALANCE,
         "RAY_SERVE_HAPROXY_STATS_PORT": free_port(),
         "RAY_SERVE_HAPROXY_METRICS_PORT": free_port(),
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": folder / "haproxy.cfg",
@@ -72,6 +77,11 @@ def node_settings(folder: Path) -> dict[str, str]:
         "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": folder / "server-state",
     }
     return quiet_settings() | {name: str(value) for name, value in settings.items()}
+
+
+def client_timeout(unread_seconds: float) -> dict[str, str]:
+    """HAProxy keeps the socket of a client that does not read even after the replica has dropped it, for an hour."""
+    return {"RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(math.ceil(max(unread_seconds, HEAD_SECONDS)))}
 
 
 def private_home(folder: Path) -> str:

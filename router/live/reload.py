@@ -1,11 +1,14 @@
 """Follow the ladder file and the secrets that it names. A file that is refused changes nothing."""
 
+import logging
 from collections.abc import Sequence
 
 from fallback_ladder.rungs.config import ConfigError, Source
 from fallback_ladder.rungs.config.source import Rule
 
 POLL_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
 
 
 class Reloader:
@@ -16,6 +19,7 @@ class Reloader:
         self.live = self._offered = source
         self.refused: str | None = None
         self._rules, self._secrets = rules, secrets
+        self._is_out_of_files = False
 
     def offer(self, source: Source) -> None:
         """New text for a file that is not on this machine."""
@@ -23,6 +27,20 @@ class Reloader:
 
     def check(self) -> bool:
         """Returns whether `settings` changed. Blocks on the disk."""
+        judged = self._judged
+        try:
+            has_changed = self._check()
+        except OSError as error:
+            if not self._is_out_of_files:
+                log.warning(
+                    "The router cannot open a file or accept a connection: %s. See `ulimit -n`.", error.strerror
+                )
+            self._judged, self._is_out_of_files = judged, True  # an edit that could not be read is tried again
+            return False
+        self._is_out_of_files = False
+        return has_changed
+
+    def _check(self) -> bool:
         try:
             source = self._offered.reread()
         except ConfigError as error:

@@ -4,6 +4,7 @@ Scalars stay text and the schema gives them their types, so `name: no` and `key:
 """
 
 import codecs
+import errno
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,11 +50,14 @@ def read_document(path: str | Path) -> Document:
 
 
 def read_text(path: str | Path) -> str:
+    """Raises ConfigError, or OSError if this process can open no more files, which is not this file's fault."""
     name = str(path)
     try:
         with open(path, "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            raise
         cause = getattr(error, "strerror", None) or error
         raise ConfigError([Problem(name, None, (), f"cannot be read: {cause}", "check the path")]) from None
     if len(raw) > MAX_FILE_BYTES:

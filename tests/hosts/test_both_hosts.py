@@ -4,20 +4,34 @@ import asyncio
 import ipaddress
 import json
 import signal
+from contextlib import suppress
 
 import openai
 import psutil
 import pytest
 
+from fallback_ladder.router.hosts.client_limits import HEAD_SECONDS
 from fallback_ladder.router.http.body import MAX_BODY_BYTES
 from support.backend import TEXT, Call, failing
-from support.router import until
+from support.router import ladder_file, until
 from support.served import SMALL_MODEL, Served, wait_until_gone
+
+# Ray's agent starts as late as it does on a busy machine. Left to itself, Ray gives up on it after 15 s.
+SLOW_AGENT = """
+import sys, time
+if sys.orig_argv[2:] and sys.orig_argv[2].endswith("dashboard/agent.py"):
+    time.sleep(17)
+"""
 
 
 @pytest.fixture(scope="module", params=["plain", "ray"])
 def host(request, tmp_path_factory):
-    served = Served(tmp_path_factory.mktemp(request.param), *(["--no-ray"] if request.param == "plain" else []))
+    folder = tmp_path_factory.mktemp(request.param)
+    (folder / "sitecustomize.py").write_text(SLOW_AGENT)
+    first = ladder_file({"sorry": {"kind": "static", "text": "Nothing here."}}, {"request_timeout_seconds": 15})
+    flags = ["--no-ray"] if request.param == "plain" else []
+    served = Served(folder, *flags, document=first, environment={"PYTHONPATH": folder})
+    served.is_ray = request.param == "ray"
     yield served
     served.stop()
 
@@ -154,6 +168,158 @@ async def test_a_request_has_one_id_and_it_is_the_logs(host, load, a):
     async with (await load({"a": a})).post() as response:
         (given,) = response.headers.getall("x-request-id")
     await until(lambda: given in [line["id"] for line in host.lines("request")])
+
+
+def raw_request(router, *headers, version="1.1", **fields):
+    body = json.dumps({"model": router.ladder, "messages": [{"role": "user", "content": "hello"}]} | fields).encode()
+    start = f"POST /v1/chat/completions HTTP/{version}\r\nhost: x\r\ncontent-length: {len(body)}".encode()
+    return b"\r\n".join([start, *headers, b"", body])
+
+
+async def exchange(router, request):
+    """The head and the body of all that comes back before the router closes the connection."""
+    reader, writer = await router.connect()
+    writer.write(request)
+    async with asyncio.timeout(HEAD_SECONDS + 20):
+        head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    writer.close()
+    return head.lower(), body
+
+
+def sockets_to(host, writer):
+    """The router's end of a client's connection, in whichever process holds it."""
+    client, processes = writer.get_extra_info("sockname"), [psutil.Process(host.process.pid), *host.family()]
+    processes = [one for one in processes if one.pid == host.process.pid or one.name() == "haproxy"]
+    return [socket for process in processes for socket in process.net_connections("tcp") if socket.raddr == client]
+
+
+@pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
+async def test_an_offer_to_upgrade_is_ignored_and_the_body_is_kept(load, a, protocol):
+    router = await load({"a": a})
+    offer = b"connection: Upgrade, HTTP2-Settings", b"upgrade: " + protocol, b"http2-settings: AAMAAABkAAQCAAAAAAIAAAAA"
+    offer += (b"sec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==",)
+    reader, writer = await router.connect()
+    for _ in range(2):
+        writer.write(raw_request(router, *offer))
+        assert (await reader.readuntil(b"\r\n\r\n")).count(b"HTTP/1.1 200 OK") == 1
+        await reader.readuntil(TEXT.encode())
+    writer.close()
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_an_http_1_0_client_gets_no_chunks(load, a, stream):
+    router = await load({"a": a})
+    head, body = await exchange(router, raw_request(router, version="1.0", stream=stream))
+    assert (b" 200 " in head, b"chunked" in head) == (True, False)
+    if stream:
+        *events, last = (event.removeprefix(b"data: ") for event in body.strip().split(b"\n\n"))
+        deltas = [choice["delta"] for event in events for choice in json.loads(event)["choices"]]
+        assert ("".join(delta.get("content", "") for delta in deltas), last) == (TEXT, b"[DONE]")
+    else:
+        assert json.loads(body)["choices"][0]["message"]["content"] == TEXT
+
+
+@pytest.mark.parametrize("name", [b"x-request-id", b"x-session-id", b"serve_multiplexed_model_id"])
+async def test_a_header_that_is_not_utf_8_does_no_harm(host, load, a, name):
+    router = await load({"a": a})
+    head, body = await exchange(router, raw_request(router, name + b": caf\xe9\xff", b"connection: close"))
+    assert (b" 200 " in head, TEXT.encode() in body) == (True, True)
+    given = head.split(b"x-request-id: ")[1].split(b"\r\n")[0].decode()
+    await until(lambda: given in [line["id"] for line in host.lines("request")])
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["in one write", "later"])
+async def test_a_hang_up_behind_a_pipelined_request_frees_the_slot(load, a, together):
+    a.script = Call.hang
+    router = await load({"a": a})
+    _, writer = await router.connect()
+    writer.write(raw_request(router) * (1 + together))
+    await router.until_rung("a", in_flight=1)
+    await until(lambda probes=a.probes: a.open and a.probes > probes + 20)
+    writer.write(b"" if together else raw_request(router))
+    await router.get("/healthz")
+    writer.close()
+    await until(lambda: not a.open, seconds=10)
+    await router.until_rung("a", in_flight=0, state="up")
+    assert len(a.calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "more"),
+    [
+        (b"GET /", b"a" * 1000),
+        (b"GET / HTTP/1.1\r\nx: ", b"a" * 1000),
+        (b"GET / HTTP/1.1\r\n", b"x: y\r\n" * 200),
+        (b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n0\r\n", b"x: y\r\n" * 200),
+    ],
+    ids=["address", "one header", "headers", "trailers"],
+)
+async def test_a_head_or_trailers_without_end_are_soon_refused(load, a, start, more):
+    router = await load({"a": a})
+    _, writer = await router.connect()
+    writer.write(start)
+    with pytest.raises(ConnectionError):
+        async with asyncio.timeout(HEAD_SECONDS - 1):
+            for _ in range(30_000):  # 30 MB, which is more than the sockets' own buffers hold
+                writer.write(more)
+                await writer.drain()
+    writer.transport.abort()
+    assert (await router.ask()).text == TEXT
+
+
+async def test_only_connections_that_owe_a_head_are_closed_for_being_slow(load, a):
+    gate = a.hold()
+    router = await load({"a": a}, {"stall_timeout_seconds": 120})
+    running, (kept, keeper) = await router.begin(), await router.connect()
+    keeper.write(healthz := b"GET /healthz HTTP/1.1\r\nhost: x\r\n\r\n")
+    await kept.readuntil(b"}")
+    silent, half = await asyncio.gather(exchange(router, b""), exchange(router, b"GET /healthz HTTP/1.1\r\nhos"))
+    assert (b" 200 " in silent[0], b" 408 " in half[0]) == (False, True)
+    keeper.write(healthz)
+    assert b" 200 " in await kept.readuntil(b"}")
+    keeper.close()
+    gate.set()
+    assert (await running).text == TEXT
+
+
+async def test_a_client_that_never_reads_a_stream_or_a_whole_answer_is_dropped(host, load, a):
+    """On Ray, HAProxy closes the socket, after the timeout of the file that the router started with."""
+    a.flood()
+    flood = a.script
+    a.script = lambda call: flood(call) if call.body["stream"] else call.whole(content="x" * 20_000_000)
+    router = await load({"a": a}, {"request_timeout_seconds": 3})
+    writers = [(await router.dial(stream=stream))[1] for stream in (True, False)]
+    for writer in writers:
+        writer.transport.pause_reading()
+        assert sockets_to(host, writer)
+    await until(lambda: len(a.calls) == 2 and not a.open)
+    await router.until_rung("a", in_flight=0)
+    for writer in writers:
+        await until(lambda writer=writer: not sockets_to(host, writer), "the router to drop the socket", seconds=60)
+        writer.transport.abort()
+
+
+async def test_a_killed_haproxy_is_soon_back_with_its_routes_and_is_logged(host, load, a):
+    if not host.is_ray or not (running := [process for process in host.family() if process.name() == "haproxy"]):
+        pytest.skip("this host has no HAProxy")
+    router = await load({"a": a})
+    for process in running:
+        process.kill()
+    wait_until_gone(running)
+
+    async def first_response():
+        with suppress(ConnectionError):
+            return (await exchange(router, raw_request(router, b"connection: close")))[0]
+
+    assert b" 200 " in await until(first_response, seconds=19), "Serve's own restart takes at least 20 s"
+    await until(lambda: [line for line in host.lines("warning") if "HAProxy ended with status -9" in line["message"]])
+
+
+def test_every_patch_to_ray_and_uvicorn_was_applied(host):
+    assert "could not be patched" not in host.log.read_text()
+    for raylet in (process for process in host.family() if process.name() == "raylet"):
+        ports = ("--metrics-agent-port=0", "--metrics_export_port=0", "--runtime_env_agent_port=0")
+        assert not set(ports) & set(raylet.cmdline())
 
 
 async def test_sigterm_drains_then_cuts_and_leaves_nothing(host, load, a, b):

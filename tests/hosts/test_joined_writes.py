@@ -62,3 +62,11 @@ async def test_nothing_is_written_to_a_client_that_has_left():
     socket.close()
     await asyncio.sleep(0)
     assert not socket.writes
+
+
+async def test_writelines_and_write_eof_do_not_overtake_a_held_head():
+    transport, socket = written(BUSY, WHOLE)
+    socket.write_eof = lambda: socket.writes.append("end")
+    transport.writelines([b"{", b"}"])
+    transport.write_eof()
+    assert socket.writes == [WHOLE + b"{}", "end"]

@@ -4,7 +4,9 @@ import asyncio
 import signal
 import socket
 import subprocess
+import sys
 
+import psutil
 import pytest
 
 from support.router import RouterClient, ladder_file, until
@@ -61,3 +63,24 @@ async def test_without_its_model_it_says_why_and_serves_the_rest_and_a_second_si
     assert (await reading).error.code == "shutting_down"
     await router.close()
     assert await asyncio.to_thread(served.process.wait, 30) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a test lower another process's limit")
+async def test_silent_connections_that_use_up_its_files_are_closed_and_the_ladder_file_is_not_blamed(tmp_path):
+    served = Served(tmp_path, "--no-ray")
+    try:
+        process, router = psutil.Process(served.process.pid), RouterClient(served.url)
+        process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + 20,) * 2)
+        silent = [await router.connect() for _ in range(40)]
+        await until(lambda: served.lines("warning"))
+        save(served.path, ladder_file({"new": {"kind": "static", "text": "Edited meanwhile."}}))
+        await asyncio.gather(*(reader.read() for reader, _ in silent), return_exceptions=True)
+        await until(lambda: served.lines("reloaded"))
+        assert (await router.ask()).text == "Edited meanwhile."
+        assert "Too many open files" in served.lines("warning")[0]["message"]
+        assert served.lines("file_refused") == served.lines("error") == []
+        for _, writer in silent:
+            writer.close()
+        await router.close()
+    finally:
+        served.stop()

@@ -12,7 +12,10 @@ from fallback_ladder.router.hosts import ray_settings
 from support.daemon import Daemon
 from support.tools import free_port
 
-_START = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--object-store-memory", 80 * 2**20]
+# Without this, a node fails to start now and then on a busy machine.
+_PATIENTLY = "from fallback_ladder.router.hosts.internals import choose_agent_ports; choose_agent_ports()\n"
+_RAY = [sys.executable, "-c", _PATIENTLY + "from ray.scripts.scripts import main; main()"]
+_START = [*_RAY, "start", "--block", "--object-store-memory", 80 * 2**20]
 # `ray start` joins a cluster only after looking up the machine's outward address, so this does as Ray's own tests do.
 _JOIN = """
 import signal, sys
@@ -45,7 +48,7 @@ class RayCluster:
             self._start(*_START, *head, *ports, "--num-cpus", cpus)
             for _ in range(nodes - 1):
                 own = {"RAY_SERVE_HAPROXY_STATS_PORT": free_port(), "RAY_SERVE_HAPROXY_METRICS_PORT": free_port()}
-                self._start(sys.executable, "-c", _JOIN, self.address, cpus, **own)
+                self._start(sys.executable, "-c", _PATIENTLY + _JOIN, self.address, cpus, **own)
         except BaseException:
             self.stop()
             raise
