@@ -49,7 +49,7 @@ class Replica:
     """Made inside the loop that it will run on."""
 
     def __init__(self, settings: Settings, hosting: Hosting) -> None:
-        self._settings, self._hosting, self._journal = settings, hosting, hosting.journal
+        self.settings, self._hosting, self._journal = settings, hosting, hosting.journal
         self._id, self._started = os.urandom(6).hex(), time.time()
         self._pools, self._counters, self._changes = Pools(), Counters(), Changes(hosting.journal)
         self._clock, self._scrub = hosting.clock, Scrubber()
@@ -68,9 +68,9 @@ class Replica:
     async def start(self) -> None:
         """Returns once every rung has been probed."""
         self._tasks.append(asyncio.create_task(self._sweep_forever()))
-        local = self._orders.local if self._orders else await asyncio.to_thread(self._models.warm_up, self._settings)
-        self._counters.seed(self._settings)
-        await self.registry.start(self._settings, local)
+        local = self._orders.local if self._orders else await asyncio.to_thread(self._models.warm_up, self.settings)
+        self._counters.seed(self.settings)
+        await self.registry.start(self.settings, local)
         await self.member.exchange()
         self._tasks += [asyncio.create_task(self.member.run()), asyncio.create_task(self._reload_forever())]
 
@@ -81,8 +81,8 @@ class Replica:
     def enter(self, phase: Phase) -> None:
         now = self._clock.now()
         if phase is not Phase.SERVING and not self.handler.is_closed:
-            self.handler.is_closed, self._cut_at = True, now + self._settings.drain_seconds
-            self._journal.note("draining", open=len(self.handler.open), seconds=self._settings.drain_seconds)
+            self.handler.is_closed, self._cut_at = True, now + self.settings.drain_seconds
+            self._journal.note("draining", open=len(self.handler.open), seconds=self.settings.drain_seconds)
         if phase is Phase.CUTTING:
             self._cut_at = now
 
@@ -131,17 +131,17 @@ class Replica:
                 if self._hosting.reloader:
                     await self._reload(self._hosting.reloader)
                 if self._orders is None:
-                    self.registry.use_local(await asyncio.to_thread(self._models.provide, self._settings))
+                    self.registry.use_local(await asyncio.to_thread(self._models.provide, self.settings))
             except Exception:
                 log.exception("The ladder file could not be reloaded")
 
     async def _reload(self, reloader: Reloader) -> None:
         refused = reloader.refused
         if await asyncio.to_thread(reloader.check):
-            self._settings = reloader.settings
-            self._counters.seed(self._settings)
-            self.registry.configure(self._settings)
-            self.handler.configure(self._settings, self._hosting.is_vetted)
+            self.settings = reloader.settings
+            self._counters.seed(self.settings)
+            self.registry.configure(self.settings)
+            self.handler.configure(self.settings, self._hosting.is_vetted)
             self._journal.note("reloaded", version=reloader.live.version)
         elif reloader.refused and reloader.refused != refused:
             self._journal.note("file_refused", reason=self._scrub(reloader.refused))

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import Receive, Scope, Send
 
+from fallback_ladder.router.http import cors
 from fallback_ladder.router.http.apis import APIS
 from fallback_ladder.router.http.routes import build_api
 from fallback_ladder.router.replica import Replica
@@ -36,9 +37,15 @@ class App:
             await self._live(receive, send)
             return
         replica = self._replica or await self.start()
+        path, method = scope["path"].removeprefix(scope.get("root_path", "")), scope.get("method")
+        origins = replica.settings.cors_origins
+        if method == "OPTIONS" and await cors.answer_preflight(scope, send, path, origins):
+            return
+        if origins:
+            send = cors.readable_by_page(scope, send, path, origins)
         # Requests for a ladder bypass FastAPI, whose middleware would cost more than the relay itself.
-        api = APIS.get(scope["path"].removeprefix(scope.get("root_path", "")))
-        if api and scope.get("method") == "POST":
+        api = APIS.get(path)
+        if api and method == "POST":
             await replica.handler.serve(scope, receive, send, api)
         else:
             await self._other_routes(scope, receive, send)

@@ -8,6 +8,7 @@ from starlette.types import Scope
 
 from fallback_ladder.router.http.errors import ApiError
 from fallback_ladder.rungs.config import Key, Settings
+from fallback_ladder.rungs.loopback import is_loopback
 
 
 class Keyring:
@@ -46,7 +47,7 @@ def _digest(token: bytes) -> bytes:
 
 def _is_remote(peer: str) -> bool:
     try:
-        address = ipaddress.ip_address(peer)
+        ipaddress.ip_address(peer)
     except ValueError:
         return False  # a Unix socket, or a test client
-    return not (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    return not is_loopback(peer)

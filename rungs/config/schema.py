@@ -17,6 +17,7 @@ from fallback_ladder.rungs.config.values import (
     JsonFields,
     Label,
     OptionalLabel,
+    Origins,
     RedisUrl,
     RungName,
     Seconds,
@@ -265,6 +266,9 @@ class Settings(Section):
     keys: list[Key] = Field(default_factory=list, description="API keys. With none, every request is accepted.")
     allow_anonymous: bool = Field(
         default=False, description="Lets a router with no keys listen beyond loopback or run on a remote cluster."
+    )
+    cors_origins: Origins = Field(
+        default=(), description="The origins whose web pages may call `/v1` from a browser, or `*` for any."
     )
     drain_seconds: SecondsOrZero = Field(
         default=120, description="How long open requests may take to finish after SIGTERM."

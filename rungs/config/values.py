@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit, urlunsplit
 
@@ -10,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 from fallback_ladder.rungs.config.document import Bare
 from fallback_ladder.rungs.config.validate import mistake
 
+_DEFAULT_PORTS = {("http", ":80"), ("https", ":443")}
 _ROUTER_HEADERS = {"host", "content-length", "content-type", "content-encoding", "transfer-encoding", "connection"}
 
 
@@ -94,6 +96,18 @@ def _redis_url(secret: SecretStr) -> SecretStr:
     return SecretStr(url)
 
 
+def _origin(text: str) -> str:
+    """In the form that a browser sends: lower case, in ASCII, and without the default port."""
+    if text == "*":
+        return text
+    match = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?/?", text.strip().lower())
+    if match:
+        scheme, host, port = match.groups("")
+        with suppress(UnicodeError):
+            return f"{scheme}://{host.encode('idna').decode()}{'' if (scheme, port) in _DEFAULT_PORTS else port}"
+    raise mistake("is not an origin", 'write a scheme and a host with no path, like https://app.example.com, or "*"')
+
+
 def _delay(value: Any) -> float:
     try:
         seconds = math.inf if value == "never" else float(value)
@@ -139,6 +153,7 @@ OptionalLabel = Annotated[Label | None, BeforeValidator(_blank_is_unset)]
 Secret = Annotated[SecretStr, AfterValidator(_header_safe)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 ServerUrls = Annotated[tuple[Annotated[str, AfterValidator(_server_url)], ...], BeforeValidator(_server_urls)]
+Origins = Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(listed)]
 WebhookUrl = Annotated[Annotated[SecretStr, AfterValidator(_webhook_url)] | None, BeforeValidator(_blank_is_unset)]
 RedisUrl = Annotated[SecretStr, AfterValidator(_redis_url)]
 JsonFields = Annotated[dict[str, Any], BeforeValidator(_as_json)]

@@ -170,6 +170,14 @@ async def test_a_request_has_one_id_and_it_is_the_logs(host, load, a):
     await until(lambda: given in [line["id"] for line in host.lines("request")])
 
 
+async def test_a_listed_web_page_may_call_and_read_the_routers_headers(load, a):
+    router, page = await load({"a": a}, cors_origins=["https://app.example.com"]), {"origin": "https://app.example.com"}
+    async with router.http.options("/v1/models", headers=page | {"access-control-request-method": "GET"}) as response:
+        assert (response.status, response.headers["access-control-allow-origin"]) == (204, page["origin"])
+    async with router.post(headers=page, stream=True) as response:
+        assert {"x-ladder-rung", "x-request-id"} <= set(response.headers["access-control-expose-headers"].split(", "))
+
+
 def raw_request(router, *headers, version="1.1", **fields):
     body = json.dumps({"model": router.ladder, "messages": [{"role": "user", "content": "hello"}]} | fields).encode()
     start = f"POST /v1/chat/completions HTTP/{version}\r\nhost: x\r\ncontent-length: {len(body)}".encode()
