@@ -45,7 +45,8 @@ def tokens(shape: Shape, tenant: str, topic: int, model: str, choice: int = 0) -
 
     def words(fewest: int, most: int) -> list[str]:
         values = [next(noise) for _ in range(fewest + next(noise) % (most - fewest + 1))]
-        return [f" {mark}_{value:02x}{_ENDINGS[value % len(_ENDINGS)]}" for value in values]
+        # Numbered, since a continuation that repeats the first word is rightly taken for a fresh start.
+        return [f" {mark}_{value:02x}{at:02}{_ENDINGS[value % len(_ENDINGS)]}" for at, value in enumerate(values)]
 
     def as_json(inside: list[str]) -> list[str]:
         return ['{"value":"', *inside, '"}']

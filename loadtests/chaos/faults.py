@@ -32,7 +32,8 @@ class Reply(NamedTuple):
     """The events up to this many come before the first finish reason."""
     aborted: Callable[[int], list[bytes]]
     """The answer as an engine ends it when it is told to abort after this many tokens."""
-    unstreamed: Callable[[], "Reply"]
+    ignoring: Callable[[str], "Reply"]
+    """The answer of a server that does not know this field of the request."""
 
     def head(self, extra: bytes = b"") -> bytes:
         kind = b"text/event-stream" if self.is_stream else b"application/json"
@@ -128,6 +129,10 @@ def _finish_twice(reply: Reply, chance: Random) -> list[Step]:
     return _split(reply.wire([*reply.events[:-2], *reply.events[-3:]] if reply.is_stream else None), chance, 2)
 
 
+def _ignoring(field: str) -> Callable[[Reply, Random], list[Step]]:
+    return lambda reply, chance: _split(reply.ignoring(field).wire(), chance, 2)
+
+
 def _fixed(wire: bytes) -> Callable[[Reply, Random], list[Step]]:
     return lambda reply, chance: [wire]
 
@@ -143,6 +148,7 @@ FAULTS = {
     "error event": Fault(_ending_with(_ERROR, b"[DONE]")),
     "broken JSON": Fault(_broken_json),
     "abort": Fault(lambda reply, chance: _split(reply.wire(reply.aborted(chance.randrange(6))), chance, 1)),
+    "starts again": Fault(_ignoring("continue_final_message")),
     "unasked gzip": Fault(_compressed),
     "500": Fault(_fixed(response(500, _ERROR))),
     "429": Fault(_fixed(response(429, _ERROR, b"retry-after: 0\r\n")), weight=0.05, overloads=True),
@@ -155,7 +161,7 @@ FAULTS = {
     "interim response": Fault(lambda reply, chance: [_EARLY_HINTS, Act.PAUSE, reply.wire()], breaks=False),
     "cut after the finish": Fault(_cut_after_finish, breaks=False),
     "finish twice": Fault(_finish_twice, breaks=False),
-    "`stream` ignored": Fault(lambda reply, chance: _split(reply.unstreamed().wire(), chance, 2), breaks=False),
+    "`stream` ignored": Fault(_ignoring("stream"), breaks=False),
     # In one write. HTTP/1.1 cannot tell a copy that comes after the next request from that request's answer.
     "repeated response": Fault(lambda reply, chance: [reply.wire() * 2], breaks=False),
     "no keep-alive": Fault(lambda reply, chance: [reply.wire(extra=b"connection: close\r\n"), Act.CLOSE], breaks=False),

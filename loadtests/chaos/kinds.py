@@ -27,6 +27,7 @@ class Kind:
 _SCHEMA = {"type": "object", "properties": {"value": {"type": "string"}}}
 _TOOLS = {"tools": [{"type": "function", "function": {"name": tool_name(n), "parameters": _SCHEMA}} for n in (0, 1)]}
 _JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "value", "schema": _SCHEMA}}}
+_HOLD_ALL = {"x-ladder-hold": "all"}
 _TURN = Shape(reasoning=True, calls=2)
 
 KINDS = {
@@ -37,7 +38,11 @@ KINDS = {
     "completion": Kind(TEXT, fields={"max_tokens": 100}),
     "choices": Kind(CHAT, fields={"n": 2}, choices=2, continues=False),
     "json": Kind(CHAT, Shape(json=True), _JSON, continues=False),
-    "reasoning": Kind(CHAT, Shape(reasoning=True), continues=False),
-    "calls": Kind(CHAT, Shape(text=False, calls=2), _TOOLS, continues=False),
-    "agent": Kind(CHAT, _TURN, _TOOLS, continues=False),
+    "reasoning": Kind(CHAT, Shape(reasoning=True)),
+    "calls": Kind(CHAT, Shape(text=False, calls=2), _TOOLS),
+    "agent": Kind(CHAT, _TURN, _TOOLS),
+    "agent-hold-none": Kind(CHAT, _TURN, _TOOLS, {"x-ladder-hold": "none"}, continues=False),
+    "agent-hold-all": Kind(CHAT, _TURN, _TOOLS, _HOLD_ALL),
+    "json-hold-all": Kind(CHAT, Shape(json=True), _JSON, _HOLD_ALL),
+    "choices-hold-all": Kind(CHAT, fields={"n": 2}, headers=_HOLD_ALL, choices=2),
 }

@@ -13,7 +13,6 @@ from fallback_ladder.loadtests.chaos.kinds import KINDS
 from fallback_ladder.rungs.codec import dig, dumps
 
 _PROMPT = re.compile(r"<([\w-]+) (\d+)>(.*)", re.DOTALL)
-_WHOLE = {"stream": False}
 _CANARY = [Token("text", "OK")]
 _DERAILED = [Token("text", " [the server was asked to continue text that it did not write]")]
 
@@ -35,11 +34,14 @@ def reply_to(body: Json, tenant: str, model: str) -> Reply:
     finishes = ["length" if len(each) >= limit else "tool_calls" if _has_calls(each) else "stop" for each in choices]
     choices = [each[:limit] for each in choices]
 
+    def ignoring(field: str) -> Reply:
+        return reply_to(body | {field: None}, tenant, model)
+
     def aborted(after: int) -> list[bytes]:
         return writer.write([each[:after] for each in choices], ["abort"] * len(choices))
 
     events, before_finish = writer.write(choices, finishes), len(choices) + sum(map(len, choices))
-    return Reply(writer.is_stream, events, before_finish, aborted, lambda: reply_to(body | _WHOLE, tenant, model))
+    return Reply(writer.is_stream, events, before_finish, aborted, ignoring)
 
 
 def _text(message: Json) -> str:

@@ -24,8 +24,9 @@ from fallback_ladder.loadtests.chaos.servers import World
 from fallback_ladder.loadtests.chaos.stage import SILENCE_SECONDS, Stage, staged
 from fallback_ladder.loadtests.drill.process import DrillError
 
-_PATIENCE_SECONDS = 180  # longer than any series of deadlines and waits that one request can meet
+_PATIENCE_SECONDS = 300  # longer than any series of deadlines and waits that one request can meet
 _BACK_OFF_SECONDS = 0.25  # or the quick refusals of an outage would be much of the run
+_LONGEST_CALM_SECONDS = 20
 _SAMPLES, _TICK_SECONDS = 40, 0.1
 
 
@@ -117,7 +118,8 @@ class _Run:
         while not await self._is_over_within(pause):
             await DISTURBANCES[name](self._stage, chance)
             self._disturbed[name] += 1
-            pause = chance.uniform(0.5, 4)
+            # Less often as the run goes on, or every server would always be warming up after a restart.
+            pause = chance.uniform(0.5, min(2 * self._disturbed[name], _LONGEST_CALM_SECONDS))
 
     async def _watch(self) -> None:
         """Samples the router's memory, and notices when this process is too slow to play a sound server."""

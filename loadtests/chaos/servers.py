@@ -171,6 +171,6 @@ class _Connection(asyncio.Protocol):
         self._body += part
 
     def on_message_complete(self) -> None:
-        self.is_busy = True
+        self.is_busy = bool(self._body)
         steps = self._server.answer(self._body, self._number) if self._body else [self._server.page(self._path)]
         self._play(iter(steps))

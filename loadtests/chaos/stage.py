@@ -33,6 +33,7 @@ _SERVERS = (
 _POLICY = {
     "probe_interval_seconds": 0.2,
     "promotion_hysteresis": 1,
+    "max_wait_seconds": 60,  # so that a server that is only full is always worth waiting for
     "first_token_timeout_seconds": SILENCE_SECONDS,
     "stall_timeout_seconds": SILENCE_SECONDS,
     "request_timeout_seconds": 2 * SILENCE_SECONDS,
