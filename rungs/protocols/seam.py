@@ -108,7 +108,10 @@ class ContinuationSeam(Seam):
         return self._opening.startswith(self._new_opening)
 
     def _check_ending(self, event: Event) -> None:
-        self._may_be_starting_again(event)
+        # The token limit may cut a fresh start short of the whole opening.
+        is_cut = event.finish == "length"
+        if self._may_be_starting_again(event) and is_cut and len(self._new_opening.strip()) >= _FEWEST_COMPARED:
+            raise Failure(Kind.UNSUPPORTED, "the server started the answer again")
         reasoning = "".join(self._reasoning)
         if self._has_reasoned:
             is_new_answer = self._opening is not None and reasoning.startswith(self._opening)

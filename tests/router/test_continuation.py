@@ -62,6 +62,18 @@ async def test_with_nowhere_to_go_it_ends_in_an_error_and_is_not_cached(serve, a
     assert await router.metric("ladder_requests_total", rung="a", outcome="broken") == 1
 
 
+async def test_a_fresh_start_is_noticed_even_if_the_token_limit_cuts_it_short(serve, a, b, c):
+    async def start_again(call):
+        for word in WORDS[:2]:
+            await call.choice(content=word)
+        await call.finish("length")
+
+    b.script = start_again
+    router = await serve({"a": a, "b": b, "c": c})
+    seen = await ask_and_break(router, break_after(a, 10), max_tokens=12)
+    assert (seen.text, seen.finish, seen.label["rung"]) == ("".join(WORDS[:12]), "length", "c")
+
+
 @pytest.mark.parametrize("chat", [True, False], ids=["chat", "text"])
 async def test_it_can_happen_twice_within_the_token_budget(serve, a, b, c, chat):
     break_after(b, 4).set()
