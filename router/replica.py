@@ -182,6 +182,7 @@ class Replica:
             open=len(self.handler.open),
             is_draining=self.handler.is_closed,
             source=reloader.live if reloader else None,
+            references=self.registry.ladders.references(),
         )
 
     def _view_config(self) -> Json:
@@ -201,6 +202,7 @@ class Replica:
         registry.ladders.share.replicas = bulletin.replicas
         for url, capacity in registry.ladders.capacities.items():
             capacity.elsewhere = bulletin.elsewhere.get(url, 0)
+        registry.ladders.adopt(bulletin.references, registry.clock.now())
         registry.use_drains(bulletin.drains)
         for name, raised in bulletin.news.items():
             if live := registry.live.get(name):

@@ -2,23 +2,26 @@
 
 import asyncio
 import os
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from fallback_ladder.models import ModelError, ModelSpec
+from fallback_ladder.models import ModelError, ModelProcess, ModelSpec
 from fallback_ladder.models.header import read_header
 from fallback_ladder.models.obtain import find_prepared
+from fallback_ladder.models.spec import Task
 from fallback_ladder.rungs.cache.cache import Cache
 from fallback_ladder.rungs.cache.entry import CacheError
 from fallback_ladder.rungs.cache.sqlite import default_path
 from fallback_ladder.rungs.canary import send_canary
-from fallback_ladder.rungs.config import CacheRung, LocalRung, Policy, Rung, ServerRung, Settings
+from fallback_ladder.rungs.config import CacheRung, Ladder, LocalRung, Rung, ServerRung, Settings
 from fallback_ladder.rungs.config.discover import Discover
 from fallback_ladder.rungs.config.values import shown_url
 from fallback_ladder.rungs.discovery import Found, follow
 from fallback_ladder.rungs.engines.facts import Description, Load
 from fallback_ladder.rungs.engines.identify import ENGINES, describe
+from fallback_ladder.rungs.protocols.embeddings import Vectors
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 from fallback_ladder.rungs.transport.pools import Connections, Pools
 from fallback_ladder.rungs.transport.upstream import Caller, Upstream
@@ -31,6 +34,7 @@ class CheckResult:
     verdict: Literal["ok", "failed", "skipped"]
     detail: str
     context_tokens: int | None = None
+    vectors: Vectors | None = None  # its canary's, if it embeds
 
 
 async def survey(settings: Settings) -> dict[tuple[str, str], list[CheckResult]]:
@@ -38,7 +42,7 @@ async def survey(settings: Settings) -> dict[tuple[str, str], list[CheckResult]]
     pools = Pools()
     try:
         checks = {
-            (name, rung.name): _check_rung(rung, name, ladder.policy, pools.fresh)
+            (name, rung.name): _check_rung(rung, name, ladder, pools.fresh)
             for name, ladder in settings.ladders.items()
             for rung in ladder.rungs
         }
@@ -47,19 +51,20 @@ async def survey(settings: Settings) -> dict[tuple[str, str], list[CheckResult]]
         await pools.close()
 
 
-async def _check_rung(rung: Rung, ladder: str, policy: Policy, pool: Connections) -> list[CheckResult]:
+async def _check_rung(rung: Rung, name: str, ladder: Ladder, pool: Connections) -> list[CheckResult]:
     if not rung.enabled:
         return [CheckResult("skipped", "disabled")]
     if isinstance(rung, ServerRung):
-        return await _servers(rung, policy, pool)
+        return await _servers(rung, ladder, pool)
     if isinstance(rung, LocalRung):
-        return [await asyncio.to_thread(_local, rung)]
+        found = await asyncio.to_thread(_local, rung, ladder.task)
+        return [await _embedder(rung, found, pool) if ladder.task == "embed" and found.verdict == "ok" else found]
     if isinstance(rung, CacheRung):
-        return [await _cache(rung, ladder)]
+        return [await _cache(rung, name)]
     return [CheckResult("ok", "a fixed answer")]
 
 
-async def _servers(rung: ServerRung, policy: Policy, pool: Connections) -> list[CheckResult]:
+async def _servers(rung: ServerRung, ladder: Ladder, pool: Connections) -> list[CheckResult]:
     urls, missing = list(rung.url), "it has no URL, so it is down"
     if rung.discover:
         found = await _discover(rung.discover)
@@ -67,7 +72,7 @@ async def _servers(rung: ServerRung, policy: Policy, pool: Connections) -> list[
         missing = found.problem or found.explanation or "discovery found no server"
     elif rung.nodes and not urls:
         return [CheckResult("skipped", "it has no URL until `ladder render` gives it pods")]
-    checks = [_server(rung, policy, Caller(Upstream.of(rung, url), pool)) for url in urls]
+    checks = [_server(rung, ladder, Caller(Upstream.of(rung, url), pool)) for url in urls]
     return await asyncio.gather(*checks) or [CheckResult("failed", missing)]
 
 
@@ -81,8 +86,8 @@ async def _discover(config: Discover) -> Found:
         await asyncio.wait([follower])
 
 
-async def _server(rung: ServerRung, policy: Policy, caller: Caller) -> CheckResult:
-    timings, where = rung.timings(policy), shown_url(caller.server.url)
+async def _server(rung: ServerRung, ladder: Ladder, caller: Caller) -> CheckResult:
+    timings, where = rung.timings(ladder.policy), shown_url(caller.server.url)
     on_timeout = f"no answer in {timings.probe_timeout_seconds:g} s"
     try:
         async with asyncio.timeout(timings.probe_timeout_seconds):
@@ -93,14 +98,14 @@ async def _server(rung: ServerRung, policy: Policy, caller: Caller) -> CheckResu
             load = Load() if rung.balanced else await engine.load(caller)
         on_timeout = f"it passes its health check, but generated nothing in {timings.first_token_timeout_seconds:g} s"
         async with asyncio.timeout(timings.first_token_timeout_seconds):
-            await send_canary(caller, description)
+            vectors = await send_canary(caller, description, ladder.task)
     except TimeoutError:
         return CheckResult("failed", f"{where}: {on_timeout}")
     except Failure as failure:
         overloaded = " (it is overloaded)" if failure.kind is Kind.OVERLOADED else ""
         return CheckResult("failed", f"{where}: {failure.summary}{overloaded}")
     context = rung.context_tokens or description.context_tokens
-    return CheckResult("ok", f"{where}: {_summary(description, context, load)}", context)
+    return CheckResult("ok", f"{where}: {_summary(description, context, load)}{_width(vectors)}", context, vectors)
 
 
 def _summary(description: Description, context: int | None, load: Load) -> str:
@@ -117,18 +122,46 @@ def _summary(description: Description, context: int | None, load: Load) -> str:
     return ", ".join(parts)
 
 
-def _local(rung: LocalRung) -> CheckResult:
+def _width(vectors: Vectors | None) -> str:
+    return f", {len(vectors['short']):,} dimensions" if vectors else ""
+
+
+def _local(rung: LocalRung, task: Task) -> CheckResult:
     try:
         spec = ModelSpec(rung.model, rung.quantization, rung.context_tokens)
         path = find_prepared(spec)
-        context = spec.context_within(read_header(path).context_tokens) if path else None
+        header = read_header(path) if path else None
+        context = spec.context_within(header.context_tokens) if header else None
     except ModelError as error:
         return CheckResult("failed", str(error))
+    if header and header.task != task:
+        return CheckResult(
+            "failed", f"{rung.model} is a model for `task: {header.task}`, and this ladder's is `{task}`"
+        )
     if context is None:
         return CheckResult(
             "skipped", f"{rung.model} is not prepared yet; `ladder serve` or `ladder model quantize` will"
         )
     return CheckResult("ok", f"llamacpp, model {rung.model}, context {context:,}, prepared but not started", context)
+
+
+async def _embedder(rung: LocalRung, found: CheckResult, pool: Connections) -> CheckResult:
+    """Run the prepared model for a moment, since only its vectors show that it is the ladder's."""
+    key = secrets.token_urlsafe(24)
+    process = ModelProcess(ModelSpec(rung.model, rung.quantization, rung.context_tokens), api_key=key)
+    try:
+        process.start()
+        await asyncio.to_thread(process.wait_settled)
+        if process.problem:
+            return CheckResult("failed", process.problem)
+        caller = Caller(Upstream(f"{process.url}/v1", {"authorization": f"Bearer {key}"}), pool)
+        vectors = await send_canary(caller, await describe(caller), "embed")
+    except Failure as failure:
+        return CheckResult("failed", failure.error.message if failure.error else failure.summary)
+    finally:
+        await asyncio.to_thread(process.stop)
+    detail = f"llamacpp, model {rung.model}, context {found.context_tokens:,}{_width(vectors)}"
+    return replace(found, detail=detail, vectors=vectors)
 
 
 async def _cache(rung: CacheRung, ladder: str) -> CheckResult:

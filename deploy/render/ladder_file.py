@@ -30,7 +30,11 @@ def rewritten(
     report: Report,
 ) -> str:
     """`written` is the file with nothing expanded. `is_mounted` tells a file that the user mounts in the pods."""
-    replaced = {member.path: _discovered(one, member, target, report) for one in workloads for member in one.members}
+    replaced = {
+        member.path: _discovered(one, member, target, settings.ladders[one.ladder].task == "embed", report)
+        for one in workloads
+        for member in one.members
+    }
     for path, _ in rendered_caches(settings):
         rung = written["ladders"][path[1]]["rungs"][path[3]]
         replaced[path] = _without(rung, "path") | {"url": cache_url(settings.deploy)}
@@ -51,7 +55,7 @@ def rewritten(
     return _HEADER + ladder_yaml(convert(_without(written, "deploy"), ()))
 
 
-def _discovered(workload: Workload, member: Member, target: Target, report: Report) -> Object:
+def _discovered(workload: Workload, member: Member, target: Target, embeds: bool, report: Report) -> Object:
     rung, shared = member.rung, workload.rung
     own = rung.discover if isinstance(rung, ServerRung) else None
     if "url" in member.written or (own and not own.selector):
@@ -68,7 +72,7 @@ def _discovered(workload: Workload, member: Member, target: Target, report: Repo
         discover["accelerator"] = _fixed(own.accelerator)
     # What the servers were rendered with must not change with the router's environment.
     fields = _without(member.written, *_RENDERED_AWAY, "model") | {"name": _fixed(rung.name), "discover": discover}
-    if shared.model and not (workload.hardware == "cpu" and shared.model.startswith("/")):
+    if shared.model and (embeds or not (workload.hardware == "cpu" and shared.model.startswith("/"))):
         fields["model"] = _fixed(shared.model)  # a CPU model on disk goes by its file's name, which the server lists
     if shared.context_tokens:
         fields["context_tokens"] = shared.context_tokens

@@ -47,7 +47,7 @@ def model_servers(workload: Workload, site: Site) -> list[Object]:
 def _pod(workload: Workload, site: Site) -> Object:
     on_cpu, grace = workload.hardware == "cpu", _grace_seconds(workload, site)
     drain = max(grace - _EXIT_SECONDS, 1)
-    program = _cpu_model(workload, site, drain) if on_cpu else _vllm(workload, drain)
+    program = _cpu_model(workload, site, drain) if on_cpu else _vllm(workload, site, drain)
     key_variable = "LADDER_API_KEY" if on_cpu else "VLLM_API_KEY"
     container = {
         "name": SERVER,
@@ -92,7 +92,7 @@ def _grace_seconds(workload: Workload, site: Site) -> int:
     return chosen
 
 
-def _vllm(workload: Workload, drain: int) -> Object:
+def _vllm(workload: Workload, site: Site, drain: int) -> Object:
     context = workload.rung.context_tokens
     args = [
         workload.rung.model,
@@ -100,6 +100,8 @@ def _vllm(workload: Workload, drain: int) -> Object:
         f"--tensor-parallel-size={workload.count}",
         f"--shutdown-timeout={max(drain - _NOTICING_SECONDS, 0)}",  # by default vLLM aborts its requests at once
         *([f"--max-model-len={context}"] if context else []),
+        # Left to choose, vLLM would generate with an embedding model that is built on a chat model.
+        *([] if site.settings.ladders[workload.ladder].task == "generate" else ["--runner=pooling"]),
     ]
     return {
         "image": workload.nodes.image or IMAGES[workload.hardware],

@@ -63,9 +63,11 @@ class Subject:
 
     def fleet(self, sizings: Mapping[str, Sizing] | None = None) -> Fleet:
         ladders = self.source.settings(secrets=False).ladders
-        name = self.ladder or next(iter(ladders))
+        name = self.ladder or min(ladders, key=lambda name: ladders[name].task != "generate")
         if name not in ladders:
             raise self._mistake(f"has no ladder `{name}`", suggest(name, ladders))
+        if (task := ladders[name].task) != "generate":
+            raise self._mistake(f"the ladder `{name}` has `task: {task}`, which is not simulated", "name a chat ladder")
         models = [rung for rung in ladders[name].rungs if isinstance(rung, ModelRung)]
         if not any(rung.enabled for rung in models):
             raise self._mistake(f"the ladder `{name}` has no enabled model rung to stand in for", "add one")

@@ -1,14 +1,17 @@
 """One server as one rung sees it: whether it can take a request, and how long that request may take."""
 
 import math
+from dataclasses import replace
 
 from msgspec import Struct
 
+from fallback_ladder.models.spec import Task
 from fallback_ladder.router.core.capacity import KV_FULL, MIN_WEIGHT, Capacity, Flight
 from fallback_ladder.router.core.health import Health, State
 from fallback_ladder.router.core.need import TOKENS_PER_EXTRA_SECOND, Need, Origin, Reason
+from fallback_ladder.router.core.reference import Sample
 from fallback_ladder.rungs.config.schema import LocalRung, ServerRung, Timings
-from fallback_ladder.rungs.engines.facts import Description, Traits
+from fallback_ladder.rungs.engines.facts import Description, Load, Traits
 
 SLOW_FACTOR = 4  # for a request with tools, and on a CPU rung
 COOL_OFF_SECONDS = (0.1, 1.0, 30.0)  # after an overload error: the least, with no Retry-After, and the most
@@ -45,6 +48,8 @@ class Endpoint:
         self.health = health
         self.capacity = capacity
         self.description: Description | None = None
+        self.task: Task = "generate"
+        self.sample: Sample | None = None  # if it embeds
         self.problem: str | None = None
         self.leaving: str | None = None  # why it is draining, if its pod is going or an operator said so
         self.in_flight = 0
@@ -125,8 +130,10 @@ class Endpoint:
         return not capacity.is_queue_full(self.timings.max_queue_seconds, self.health.cold_since, now)
 
     def deadlines(self, need: Need) -> Deadlines:
-        timings, prefill = self.timings, need.prompt_tokens / TOKENS_PER_EXTRA_SECOND
+        timings, prefill = self.timings, need.tokens_to_read / TOKENS_PER_EXTRA_SECOND
         total, move = timings.request_timeout_seconds, 2 * timings.max_queue_seconds + prefill
+        if need.batch_tokens and not self.is_cpu:  # there is only a prompt to read, so the answer is due at once
+            total = min(timings.first_token_timeout_seconds + prefill, total)
         if not need.stream:
             return Deadlines(total, total, total, move)
         factor = SLOW_FACTOR if self.is_cpu or "tools" in need.features else 1
@@ -136,9 +143,10 @@ class Endpoint:
     def begin(self, need: Need, now: float) -> Flight:
         flight = Flight(
             started=now,
-            weight=max(need.prompt_tokens, MIN_WEIGHT),
-            buffered=_is_buffered(need),
-            prefill_deadline=now + need.prompt_tokens / self.traits.slowest_prefill,
+            weight=max(need.tokens_to_read, MIN_WEIGHT),
+            # A batch is backlog until its answer, as a stream is until its first token. A CPU is judged by its speed.
+            buffered=self.is_cpu if need.batch_tokens else _is_buffered(need),
+            prefill_deadline=now + need.tokens_to_read / self.traits.slowest_prefill,
             first_token_deadline=now + self.deadlines(need).first_token,
         )
         self.in_flight += 1
@@ -149,6 +157,11 @@ class Endpoint:
     def end(self, flight: Flight, now: float) -> None:
         self.in_flight -= 1
         self.capacity.release(flight, now)
+
+    def report(self, load: Load, now: float) -> None:
+        if self.task != "generate":  # a server counts each text of a batch, so our one request would look like a crowd
+            load = replace(load, running=None, waiting=None)
+        self.capacity.report(load, now)
 
     def cool_off(self, retry_after: float | None, now: float) -> None:
         """The server said that it is overloaded."""
@@ -178,7 +191,9 @@ class Endpoint:
     def _finishes_in_time(self, need: Need, alone: bool) -> bool:
         load, deadlines = self.capacity.load, self.deadlines(need)
         backlog = 0 if alone else sum(flight.weight for flight in self.capacity.flights if not flight.answering)
-        prefill = (backlog + need.prompt_tokens) / (load.prefill_speed or CPU_PREFILL_SPEED)
+        prefill = (backlog + need.tokens_to_read) / (load.prefill_speed or CPU_PREFILL_SPEED)
+        if need.batch_tokens:
+            return prefill <= deadlines.total
         # Few answers reach a large max_tokens, so an idle model is judged by a typical answer's length.
         answer = min(need.max_tokens or TYPICAL_ANSWER_TOKENS, self.context_tokens or math.inf)
         answer = min(answer, TYPICAL_ANSWER_TOKENS) if alone else answer * 2  # sharing about halves the speed

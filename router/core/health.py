@@ -56,7 +56,7 @@ class Health:
         DOWN        -> RECOVERING   a probe passes, and then a canary
         RECOVERING  -> UP           the damper's number of good probes in a row
         any         -> DOWN         one failure, which nothing delays
-        DOWN        -> UP           only in the router's first round of probes
+        DOWN        -> UP           only in the router's first round of probes, or as its ladder's reference is set
 
     A server that has come back is cold, and takes its load in steps: see `warm_up_limit`.
     """

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from fallback_ladder.router.core import probes
 from fallback_ladder.router.core.alert import DegradedAlert
 from fallback_ladder.router.core.capacity import Capacity, Share
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import Damper, Health, State
+from fallback_ladder.router.core.reference import Agreement, Reference, References, Sample, propose
 from fallback_ladder.rungs.config.schema import CacheRung, Ladder, LocalRung, ServerRung, Settings, StaticRung
 
 DEMAND_WINDOW_SECONDS = 30.0
@@ -60,9 +62,14 @@ class LadderState:
         self.rungs: list[RungState] = []
         self.alert = DegradedAlert()
         self.drained: frozenset[str] = frozenset()  # names of rungs of any kind
+        self.config = config
+        self.agreement: Agreement | None = None  # if it embeds
         self.configure(config)
 
     def configure(self, config: Ladder) -> None:
+        model = config.embedding_model
+        if config.task != self.config.task or model != (self.agreement and self.agreement.model):
+            self.rungs, self.agreement = [], Agreement(model) if model else None  # nothing has been shown to serve this
         self.config, self.policy = config, config.policy
         self.names = tuple(rung.name for rung in config.rungs)
         self.cache = next((rung for rung in config.rungs if isinstance(rung, CacheRung)), None)
@@ -74,6 +81,32 @@ class LadderState:
         self.drained = rungs
         for rung in self.rungs:
             rung.drained = rung.name in rungs
+
+    def proposal(self) -> Reference | None:
+        """The reference that its endpoints would set, or None while a better rung has yet to answer or fail."""
+        for rung in self.rungs:
+            samples = [one.sample for one in rung.endpoints if one.sample and one.state is not State.DRAINING]
+            if any(sample.tried_at is None for sample in samples):
+                return None
+            if found := [sample.vectors for sample in samples if sample.vectors]:
+                return propose(rung.name, found)
+        return None
+
+    def adopt(self, agreement: Agreement, reference: Reference, now: float) -> None:
+        earlier, agreement.reference = agreement.reference, reference
+        if earlier and earlier.vectors == reference.vectors:
+            return
+        for endpoint in (endpoint for rung in self.rungs for endpoint in rung.endpoints):
+            if sample := endpoint.sample:
+                probes.enforce_reference(endpoint, sample, now)
+                if sample.agrees:  # it was waiting only for this, so it owes no streak
+                    endpoint.problem = None
+                    endpoint.health.start_up()
+
+    def trusts(self, endpoint: Endpoint) -> bool:
+        """False if, while it held a request, its vectors were found to differ or the file named another model."""
+        sample = endpoint.sample
+        return sample is None or (sample.agreement is self.agreement and not sample.objection)
 
     def is_degraded(self, rung: str) -> bool:
         return rung not in self._good
@@ -108,7 +141,7 @@ class Ladders:
             ladder.configure(config)
             known = {rung.name: rung for rung in ladder.rungs}
             ladder.rungs = [
-                self._rung(known.get(rung.name), rung, config, addresses(rung))
+                self._rung(known.get(rung.name), rung, ladder, addresses(rung))
                 for rung in config.rungs
                 if isinstance(rung, ServerRung | LocalRung)
             ]
@@ -124,8 +157,20 @@ class Ladders:
                 for endpoint in rung.endpoints:
                     yield ladder, rung, endpoint
 
+    def references(self) -> References:
+        return {
+            (name, ladder.agreement.model): ladder.agreement.reference or ladder.proposal()
+            for name, ladder in self.by_name.items()
+            if ladder.agreement
+        }
+
+    def adopt(self, references: References, now: float) -> None:
+        for name, ladder in self.by_name.items():
+            if ladder.agreement and (reference := references.get((name, ladder.agreement.model))):
+                ladder.adopt(ladder.agreement, reference, now)
+
     def _rung(
-        self, rung: RungState | None, config: ServerRung | LocalRung, ladder: Ladder, urls: Sequence[str]
+        self, rung: RungState | None, config: ServerRung | LocalRung, ladder: LadderState, urls: Sequence[str]
     ) -> RungState:
         rung = rung or RungState(config, Damper(0))
         rung.config, rung.damper.hysteresis = config, ladder.policy.promotion_hysteresis
@@ -136,5 +181,7 @@ class Ladders:
             capacity = self.capacities.setdefault(url, Capacity(self.share))
             endpoint = known.get(url) or Endpoint(url, config, timings, Health(rung.damper), capacity)
             endpoint.configure(config, timings)
+            endpoint.task = ladder.config.task
+            endpoint.sample = endpoint.sample or (Sample(ladder.agreement) if ladder.agreement else None)
             rung.endpoints.append(endpoint)
         return rung

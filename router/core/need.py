@@ -51,10 +51,15 @@ class Need(Struct, frozen=True):
     restarting: bool = False  # a broken stream with no text yet, which any model may start again
     same_as: Origin | None = None  # the model that must continue it
     doubts_length: bool = False  # a server that checks the prompt's length may have it, whatever our estimate
+    batch_tokens: int | None = None  # to embed or rerank: all its texts, of which `prompt_tokens` is the longest
 
     @property
     def is_resumed(self) -> bool:
         return self.continuing or self.restarting
+
+    @property
+    def tokens_to_read(self) -> int:
+        return self.batch_tokens or self.prompt_tokens
 
     @property
     def fewest_prompt_tokens(self) -> int:

@@ -7,16 +7,20 @@ A probe asks a server whether it is healthy. A canary is a real, very short gene
 - Nor does a timeout, if the server has meanwhile shown a sign of life (see `Capacity`).
 - A server is hung when a canary times out and no request ahead of it explains the wait. It is also hung when it has
   closed its port and gone silent. Only a hung server loses the requests that it holds.
+- An endpoint that embeds is up only while its canary's vectors agree with the ladder's reference (see `reference`).
 """
 
 from enum import Enum, auto
 
 from fallback_ladder.router.core.endpoint import SLOW_FACTOR, Endpoint
 from fallback_ladder.router.core.health import State
+from fallback_ladder.router.core.reference import Sample
 
 ENGINE_CHECK_SHARE = 0.4  # of the probe timeout, so that a check and its repeat both fit in it
 REJECTION_CANARY_SECONDS = 5.0  # the least time between canaries that clients' invalid requests cause
 _CANARY_GAP_SECONDS, _MOST_GAP_DOUBLINGS = 1.0, 5
+# Between an embedding endpoint's canaries, since a server can be given another model without ever being down.
+RESAMPLE_SECONDS, HOSTED_RESAMPLE_SECONDS = 30.0, 600.0
 
 
 class Result(Enum):
@@ -68,6 +72,17 @@ def fall(endpoint: Endpoint, problem: str, now: float) -> None:
         endpoint.capacity.forget_server()
     endpoint.health.fail(now)
     endpoint.problem, endpoint.suspect, endpoint.blocked_since = problem, False, None
+    if endpoint.sample:
+        endpoint.sample.vectors, endpoint.sample.tried_at = None, now
+
+
+def enforce_reference(endpoint: Endpoint, sample: Sample, now: float) -> None:
+    sample.compare()
+    if (vectors := sample.vectors) and sample.objection:
+        if endpoint.health.state is not State.DOWN:
+            sample.agreement.broken_at = now
+        fall(endpoint, sample.objection, now)
+        sample.vectors = vectors  # another replica's reference may yet replace this one's
 
 
 def suspect(endpoint: Endpoint, now: float) -> None:
@@ -88,6 +103,10 @@ def wants_canary(endpoint: Endpoint, now: float) -> bool:
         return True
     if endpoint.health.state is State.DOWN and endpoint.health.reachable:
         return True
+    if (sample := endpoint.sample) and sample.agrees:
+        gap = HOSTED_RESAMPLE_SECONDS if endpoint.is_hosted else RESAMPLE_SECONDS
+        if now - (sample.tried_at or 0) >= gap:
+            return True
     return bool(endpoint.in_flight) and is_silent(endpoint, now) and wants_probes(endpoint)
 
 
@@ -114,8 +133,14 @@ def judge_canary(endpoint: Endpoint, result: Result, problem: str, started: floa
     """Returns whether the server is hung, so that the attempts on it should move on."""
     capacity = endpoint.capacity
     endpoint.blocked_since = None
+    if sample := endpoint.sample:
+        sample.tried_at = now
     if result is Result.PASSED or (result is Result.LOST and capacity.last_life >= started):
         capacity.alive(now)
+        if sample:
+            enforce_reference(endpoint, sample, now)
+            if not sample.agrees:
+                return False
         endpoint.health.canary_passed(now)
         if endpoint.health.state is not State.DOWN:
             endpoint.problem = None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from fallback_ladder.router.core.reference import References, arbitrate
 from fallback_ladder.router.fleet.merge import merge_status
 from fallback_ladder.router.fleet.messages import Bulletin, Memory, Orders, Overview, Report
 from fallback_ladder.router.live.drains import Drain
@@ -37,6 +38,7 @@ class Board:
         self._drains: dict[tuple[str, str, str | None], Drain] = {}
         self._undone: set[tuple[str, str, str | None]] = set()
         self._alerts: set[str] = set()
+        self._references: References = {}
         self._orders: Orders | None = None
         self._source: Source | None = None
         self._stirred = asyncio.Condition()
@@ -57,6 +59,7 @@ class Board:
             self._add(series, value - counted.get(series, 0), now)
         reports = self._reports()
         news = self._follow_leader(report, now) if report is reports[0] else {}
+        self._references = arbitrate(self._references, (other.references for other in reports), now)
         elsewhere: dict[str, int] = defaultdict(int)
         for other in reports:
             for url, held in other.held.items() if other is not report else ():
@@ -73,6 +76,7 @@ class Board:
             alerts=frozenset(self._alerts),
             news=news,
             totals=self._totals(),
+            references=self._references,
         )
         await self._stir()
         return bulletin

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from fallback_ladder.router.core.reference import References
 from fallback_ladder.router.live.drains import Drain
 from fallback_ladder.router.live.local_models import LocalServers
 from fallback_ladder.router.observe.counters import Counts
@@ -40,6 +41,7 @@ class Report:
     open: int
     is_draining: bool
     source: Source | None  # the live file
+    references: References = field(default_factory=dict)  # those that it holds or proposes
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Bulletin:
     alerts: frozenset[str] = frozenset()  # ladders whose alert has been raised
     news: dict[str, bool] = field(default_factory=dict)  # for this replica to announce: raised, or all clear
     totals: Counts = field(default_factory=dict)
+    references: References = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,8 @@ class Prober:
 
     def use(self, server: Upstream) -> None:
         if server != self.server:
+            if self.endpoint.sample and (server.model, server.rules) != (self.server.model, self.server.rules):
+                probes.fall(self.endpoint, "its `model` or `body` changed, so a canary is due", self.clock.now())
             self.server, self._description = server, None
             self._canary_due, self._canary_failures = -math.inf, 0
             if self.endpoint.health.state is not State.DOWN and probes.wants_first_canary(self.endpoint):
@@ -147,6 +149,12 @@ class Prober:
     async def _start_up(self) -> None:
         """The first probe has passed."""
         self.endpoint.problem = None
+        if self.endpoint.sample:  # it comes up only once its vectors are seen to agree
+            self.endpoint.health.probe_passed(self.clock.now())
+            self.tick(self.clock.now())
+            if self._canary:
+                await asyncio.wait([self._canary])
+            return
         failure = await self._send_canary(may_repeat=True) if probes.wants_first_canary(self.endpoint) else None
         result = Result.PASSED if failure and failure.kind is Kind.OURS else _result(failure, _CANARY_RESULTS)
         probes.judge_first_canary(self.endpoint, result, self._explain("canary", failure), self.clock.now())
@@ -175,7 +183,7 @@ class Prober:
         async def read(caller: Caller) -> None:
             endpoint.capacity.probe_started()
             engine = ENGINES[endpoint.description.engine if endpoint.description else "openai"]
-            endpoint.capacity.report(await engine.load(caller), self.clock.now())
+            endpoint.report(await engine.load(caller), self.clock.now())
 
         # A server that is down may still be finishing its requests, and its counters are the evidence of that.
         readers = (one for one in self.neighbours if one.endpoint.health.reachable or one.endpoint.in_flight)
@@ -203,17 +211,20 @@ class Prober:
         return failure
 
     async def _generate(self, caller: Caller) -> None:
-        await send_canary(caller, await self._describe(caller))
+        vectors = await send_canary(caller, await self._describe(caller), self.endpoint.task)
+        if self.endpoint.sample and caller.server is self.server:
+            self.endpoint.sample.vectors = vectors
         self._described_at = -math.inf  # it may have loaded the model, and so know its context
 
     def _judge_canary(self, failure: Failure | None, started: float) -> None:
         result, problem = _result(failure, _CANARY_RESULTS), self._explain("canary", failure)
         self._canary_timeouts = self._canary_timeouts + 1 if result is Result.LOST else 0
-        self._canary_failures = self._canary_failures + 1 if result is Result.FAILED else 0
         self._was_canary_rejected = failure is not None and failure.kind in (Kind.REJECTED, Kind.MISCONFIGURED)
         if probes.judge_canary(self.endpoint, result, problem, started, self.clock.now()):
             self.fall(problem)
             self._context.on_hang(self.endpoint.url)
+        has_failed = result is Result.FAILED or (self.endpoint.sample and self.endpoint.sample.objection)
+        self._canary_failures = self._canary_failures + 1 if has_failed else 0
         self._report_change()
 
     async def _call(

@@ -35,6 +35,8 @@ class Registry:
         await self.directory.wait_until_found()
         for prober in list(self.probers.values()):
             await prober.probed.wait()
+        # Requests wait for the first exchange with the board, where another replica's reference may replace this one.
+        self.ladders.adopt(self.ladders.references(), self.clock.now())
         self.has_started = True
         self._context.on_change()
 

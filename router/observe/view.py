@@ -30,7 +30,10 @@ def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:
     floors = [_floor_rung(rung, live) for rung in (ladder.cache, ladder.static) if rung]
     serving = [rung for rung in rungs if rung["state"] == State.UP] or recovering
     serving += [rung for rung in floors if rung["state"] == State.UP]
+    reference = ladder.agreement.reference if ladder.agreement else None
     return {
+        "task": ladder.config.task,
+        "reference": {"rung": reference.rung, "dimensions": len(reference.vectors["short"])} if reference else None,
         "rung": serving[0]["name"] if serving else None,
         "degraded": ladder.alert.since is not None,
         "degraded_below": ladder.policy.degraded_below or ladder.names[0],

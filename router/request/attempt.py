@@ -89,7 +89,7 @@ class Attempt:
         """Add the tokens of the call that has just ended. `usage` is what the server reported, if anything."""
         prompt, completion = count(dig(usage, "prompt_tokens")), count(dig(usage, "completion_tokens"))
         if prompt or self._was_read:
-            self._prompt_tokens += prompt or self._need.prompt_tokens
+            self._prompt_tokens += prompt or self._need.tokens_to_read
             self._completion_tokens += completion or estimated_answer
             self._is_estimate |= not prompt or (not completion and estimated_answer > 0)
 

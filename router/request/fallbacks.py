@@ -16,6 +16,8 @@ from fallback_ladder.rungs.config import CacheRung, StaticRung
 from fallback_ladder.rungs.protocols.base import Json, Request
 from fallback_ladder.rungs.transport.failure import Failure
 
+_SKETCH = "ladder_reference"  # in cached vectors: a sketch of the reference that they agreed with
+
 
 @dataclass(slots=True)
 class Complaints:
@@ -31,6 +33,8 @@ def remember(
     """`writers` are the rungs that wrote the answer."""
     if not (live.cache and live.cache.config.enabled and request.protocol.is_worth_caching(answer)):
         return
+    if (agreement := live.ladder.agreement) and agreement.reference:
+        encoded = dumps(answer | {_SKETCH: agreement.reference.sketch()})
     if standing := _standing(live.ladder.names, *writers):
         live.cache.remember(_key(live, request, terms), encoded or dumps(answer), *standing)
 
@@ -48,7 +52,10 @@ async def recall(live: LiveLadder, request: Request, terms: Terms, need: Need) -
         entry, age = found
         if age > terms.max_age or not all(map(need.allows, entry.rungs)):
             return Reason.MISS
-        return request.protocol.reissue(request.protocol.read_answer(entry.answer)), age
+        answer, agreement = request.protocol.read_answer(entry.answer), live.ladder.agreement
+        if agreement and not agreement.vouches_for(answer.pop(_SKETCH, None), live.clock.now() - age):
+            return Reason.MISS
+        return request.protocol.reissue(answer), age
     except CacheError:
         return Reason.DOWN
     except Failure:
@@ -97,7 +104,10 @@ def broken(failure: str, obstacle: str, holds_all: bool) -> ApiError:
 
 
 def _key(live: LiveLadder, request: Request, terms: Terms) -> bytes:
-    return cache_key(terms.tenant, live.ladder.name, request.protocol.cache_identity, request.body)
+    identity, agreement = request.protocol.cache_identity, live.ladder.agreement
+    return cache_key(
+        terms.tenant, live.ladder.name, f"{identity} {agreement.model}" if agreement else identity, request.body
+    )
 
 
 @lru_cache(maxsize=1024)

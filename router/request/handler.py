@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 
-from fallback_ladder.router.http.apis import Api
+from fallback_ladder.router.http.apis import Api, wrong_task
 from fallback_ladder.router.http.auth import Keyring
 from fallback_ladder.router.http.body import BodyBudget, parse_body
 from fallback_ladder.router.http.client import Client, ClientLeft
@@ -155,6 +155,8 @@ class Handler:
             key = self.keyring.identify(client.headers, scope)
         live = self._registry.live[self.catalogue.resolve(body.get("model"), key)]
         opened.ladder = live.ladder.name
+        if api.protocol.task != live.ladder.config.task:
+            raise wrong_task(live.ladder.name, live.ladder.config.task)
         terms = read_terms(client.headers, live.ladder, key)
         try:
             request = api.protocol.read(body)

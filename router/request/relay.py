@@ -26,13 +26,14 @@ async def fetch_whole(attempt: Attempt, response: Connection, start: bytes = b""
         raise Failure(Kind.FAILED, f"the answer is larger than {MAX_ANSWER_BYTES // 2**20} MiB")
     answer, endpoint = attempt.request.protocol.read_answer(body), attempt.endpoint
     attempt.note_output()
-    if endpoint.traits.truncates and (context := endpoint.context_tokens):
+    # A batch's count covers all its texts, so it cannot show that one was cut.
+    if endpoint.traits.truncates and not attempt.request.batch_tokens and (context := endpoint.context_tokens):
         read = count(dig(answer, "usage", "prompt_tokens")) or 0
         if read >= context - 1:
             raise Failure(Kind.TOO_LONG, "the server cut the prompt short")
     if not answer.get("model"):
         answer["model"] = endpoint.model
-    return answer
+    return attempt.request.protocol.conform(attempt.request.body, answer)
 
 
 class Relay:

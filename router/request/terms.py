@@ -90,6 +90,7 @@ def need_of(request: Request, terms: Terms) -> Need:
         features=request.features,
         allowed=terms.allowed,
         conversation=request.conversation,
+        batch_tokens=request.batch_tokens,
     )
 
 

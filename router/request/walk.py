@@ -94,9 +94,11 @@ class Walk:
                 attempt.count(
                     usage, self.request.protocol.estimate_answer_tokens(answer) if answer and not usage else 0
                 )
+        if not self.live.ladder.trusts(attempt.endpoint):
+            raise Failure(Kind.FAILED, "its vectors no longer agree with the ladder's reference")
         self._finish(attempt)
         encoded = await self._outbox.send_whole(answer, source)
-        if self.terms.fills_cache:
+        if self.terms.fills_cache and self.live.ladder.trusts(attempt.endpoint):
             fallbacks.remember(self.live, self.request, self.terms, [source.rung], answer, encoded)
 
     def _finish(self, attempt: Attempt) -> None:

@@ -25,14 +25,17 @@ def disappointments(settings: Settings, contexts: Mapping[tuple[str, str], int])
     for name, ladder in settings.ladders.items():
         path = ("ladders", name, "rungs")
         rungs: Placed = [((*path, index), rung) for index, rung in enumerate(ladder.rungs) if rung.enabled]
-        yield from _depth(path, [rung for _, rung in rungs])
-        yield from _contexts(rungs, {rung: tokens for (owner, rung), tokens in contexts.items() if owner == name})
+        yield from _depth(path, [rung for _, rung in rungs], ladder)
+        found = {rung: tokens for (owner, rung), tokens in contexts.items() if owner == name}
+        yield from _contexts(rungs, found, DEFAULT_CONTEXT_TOKENS if ladder.task == "generate" else 0)
         for here, rung in rungs:
             yield from _rung(here, rung, ladder)
 
 
-def _depth(path: FieldPath, rungs: list[Rung]) -> Iterator[Finding]:
+def _depth(path: FieldPath, rungs: list[Rung], ladder: Ladder) -> Iterator[Finding]:
     fix = "add a floor, such as `- {name: cpu, kind: local}`, a server with `cpu: true`, or a `static` rung"
+    if ladder.task != "generate":
+        fix = "add a floor, such as `- {name: cpu, kind: local, model: OWNER/NAME}`, or a server with `cpu: true`"
     if not rungs:
         yield path, "every rung is disabled, so every request is refused", "enable one"
     elif len(rungs) == 1:
@@ -49,12 +52,12 @@ def _is_floor(rung: Rung) -> bool:
     return rung.cpu or is_hosted or bool(rung.nodes and not rung.nodes.accelerator)
 
 
-def _contexts(rungs: Placed, found: Mapping[str, int]) -> Iterator[Finding]:
+def _contexts(rungs: Placed, found: Mapping[str, int], local_default: int) -> Iterator[Finding]:
     largest, holder = 0, ""
     for here, rung in rungs:
         if not isinstance(rung, ModelRung):
             continue
-        default = DEFAULT_CONTEXT_TOKENS if isinstance(rung, LocalRung) else 0
+        default = local_default if isinstance(rung, LocalRung) else 0
         tokens = rung.context_tokens or found.get(rung.name) or default
         if tokens and tokens * MUCH_SMALLER <= largest:
             message = f"`{rung.name}` has a much smaller context than `{holder}` ({tokens:,} tokens to {largest:,})"

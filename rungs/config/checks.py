@@ -13,6 +13,7 @@ def inconsistencies(settings: Settings) -> Iterator[Finding]:
     owners = {name: name for name in settings.ladders}
     for name, ladder in settings.ladders.items():
         yield from _rungs(("ladders", name, "rungs"), ladder)
+        yield from _task(("ladders", name, "rungs"), ladder)
         yield from _policy(("ladders", name, "policy"), ladder)
         for index, alias in enumerate(ladder.aliases):
             if owners.setdefault(alias, name) != name:
@@ -73,6 +74,36 @@ def _rungs(path: FieldPath, ladder: Ladder) -> Iterator[Finding]:
             touched = {*rung.body.drop, *rung.body.rename, *rung.body.rename.values(), *rung.body.set}
             for name in sorted(touched & {"stream", "messages", "prompt"}):
                 yield (*here, "body"), f"cannot change `{name}`, which the router relies on", "delete that rule"
+
+
+def _task(path: FieldPath, ladder: Ladder) -> Iterator[Finding]:
+    if ladder.task == "generate":
+        return
+    models: dict[int, ServerRung | LocalRung] = {}
+    for index, rung in enumerate(ladder.rungs):
+        if isinstance(rung, LocalRung) and "model" not in rung.model_fields_set:
+            message = f"is required with `task: {ladder.task}`, since the default model only writes text"
+            yield (*path, index, "model"), message, "name the model"
+        elif isinstance(rung, ServerRung | LocalRung):
+            models[index] = rung
+        elif not isinstance(rung, CacheRung):
+            yield (*path, index, "kind"), f"`{rung.kind}` cannot answer for `task: {ladder.task}`", "delete this rung"
+    if ladder.task == "embed":
+        yield from _one_model(path, models)
+
+
+def _one_model(path: FieldPath, rungs: dict[int, ServerRung | LocalRung]) -> Iterator[Finding]:
+    labels = [rung.weights for rung in rungs.values() if rung.weights]
+    by_label = len(labels) == len(rungs) or len(set(labels)) > 1
+    field = "weights" if by_label else "model"
+    first = next(filter(None, (getattr(rung, field) for rung in rungs.values())), None)
+    why = "and vectors from two models ruin an index"
+    fix = "give every rung the same `model`; or, if these are one model under several names, the same `weights` label"
+    for index, rung in rungs.items():
+        if not (name := getattr(rung, field)):
+            yield (*path, index, field), f"is required, since an unnamed model could be any, {why}", fix
+        elif name != first:
+            yield (*path, index, field), f"is `{name}` where a rung above has `{first}`, {why}", fix
 
 
 def _policy(path: FieldPath, ladder: Ladder) -> Iterator[Finding]:

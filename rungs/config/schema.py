@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from fallback_ladder.models import DEFAULT_MODEL
+from fallback_ladder.models.spec import Task
 from fallback_ladder.rungs.config.discover import Discover
 from fallback_ladder.rungs.config.nodes import Deploy, Nodes
 from fallback_ladder.rungs.config.validate import Section, mistake
@@ -94,7 +95,8 @@ class BaseRung(Section):
 
 class ModelRung(Timings, BaseRung):
     weights: OptionalLabel = Field(
-        default=None, description="Rungs with the same label count as the same model for `resume`."
+        default=None,
+        description="Rungs with the same label count as the same model, for `resume` and for `task: embed`.",
     )
     max_concurrency: Count | None = Field(
         default=None, description="The most requests on one endpoint, across replicas. Default: judged from its load."
@@ -216,6 +218,7 @@ Rung = Annotated[
 class Ladder(Section):
     hints: ClassVar[dict[str, str]] = dict.fromkeys(Policy.model_fields, "move it under `policy:`")
 
+    task: Task = Field(default="generate", description="What its models do: write text, embed it, or rerank documents.")
     aliases: Annotated[tuple[Label, ...], BeforeValidator(listed)] = Field(
         default=(), description='Other model names that lead here. `"*"` accepts any.'
     )
@@ -225,6 +228,16 @@ class Ladder(Section):
     rungs: list[Rung] = Field(
         description="Best first: the model rungs, then at most one cache, then at most one static rung."
     )
+
+    @property
+    def embedding_model(self) -> str | None:
+        """The `weights` label or the `model` that every rung of an embeddings ladder names."""
+        if self.task != "embed":
+            return None
+        rungs = [rung for rung in self.rungs if isinstance(rung, ServerRung | LocalRung)]
+        if all(rung.weights for rung in rungs):
+            return next((rung.weights for rung in rungs), None)
+        return rungs[0].model
 
 
 class Grant(Section):

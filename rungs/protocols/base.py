@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from fallback_ladder.models.spec import Task
 from fallback_ladder.rungs.codec import loads
 from fallback_ladder.rungs.transport.failure import Failure, Kind, from_error_body, is_error_body
 
@@ -30,11 +31,13 @@ class Request(Struct, frozen=True):
     choices: int = 1
     features: frozenset[str] = frozenset()  # as a rung's `supports` names them
     conversation: int | None = None  # equal for every turn of one conversation
+    batch_tokens: int | None = None  # to embed or rerank: all its texts, of which `prompt_tokens` is the longest
 
 
 class Protocol(ABC):
     """One route of a model server's API. It keeps no state, so one object serves every request."""
 
+    task: Task = "generate"  # of the ladders that serve it
     route: str  # below the API's base URL
     prompt_field: str
     cache_identity: bool | str  # hashed into cache keys, so it can never change
@@ -50,6 +53,10 @@ class Protocol(ABC):
     @abstractmethod
     def canaries(self, max_tokens: int) -> list[Json]:
         """Bodies for the smallest real request, without `model`. A server that rejects one may take the next."""
+
+    def conform(self, body: Json, answer: Json) -> Json:
+        """A whole answer, in the form that `body` asked for. Raises Failure if it cannot be given that form."""
+        return answer
 
     def amend(self, request: Request, failure: Failure) -> Request | None:
         """The same request in another form, if that may get past this failure on the same server."""

@@ -19,7 +19,8 @@ from fallback_ladder.rungs.codec import loads
 _TOO_LONG = re.compile(
     r"maximum context length|context_length_exceeded|exceed_context_size|exceeds the (available )?context"
     r"|cannot be greater than max_model_len|longer than the (maximum model|model's context) length"
-    r"|exceeds the maximum allowed length|(prompt|input) is too long|Input validation error.*`inputs`.*tokens",
+    r"|exceeds the maximum allowed length|(prompt|input) is too long|Input validation error.*`inputs`.*tokens"
+    r"|is too large to process",  # llama.cpp, for a text to embed
     re.IGNORECASE,
 )
 _OVERLOADED = re.compile(

@@ -59,14 +59,15 @@ def require_vllm():
 class Vllm:
     """A server of a test's own, which it may kill and start again at the same URL."""
 
-    def __init__(self, folder, *flags, owner=None):
+    def __init__(self, folder, *flags, owner=None, model="HuggingFaceTB/SmolLM2-135M-Instruct"):
         require_vllm()
+        self._model = model
         self.port, self._flags, self._owner = free_port(), flags, owner or os.getpid()
         self.url, self.log = f"http://127.0.0.1:{self.port}", folder / f"vllm-{self.port}.log"
 
     def launch(self, *more_flags):
         """Returns at once, so that several servers can start together."""
-        model = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--served-model-name", MODEL]
+        model = [self._model, "--served-model-name", MODEL]
         command = [ROOT / "tests" / "vllm" / "serve.sh", *model, "--port", self.port, *self._flags, *more_flags]
         with self.log.open("ab") as log:
             detached = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}

@@ -1,5 +1,6 @@
 """`ladder check`: validate a ladder file, and on request reach its rungs."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -73,7 +74,21 @@ def _probe(settings: "Settings") -> CheckResults:
     from fallback_ladder.rungs.survey import survey
 
     logging.getLogger("fallback_ladder").addHandler(logging.NullHandler())  # the report says what they would log
-    return asyncio.run(survey(settings))
+    return _compared(asyncio.run(survey(settings)))
+
+
+def _compared(results: CheckResults) -> CheckResults:
+    """Fail each embedding endpoint that a router would keep down, were it to start now."""
+    from fallback_ladder.router.core.reference import Reference, objection, propose
+
+    references: dict[str, Reference] = {}
+    for (ladder, rung), seen in results.items():
+        if ladder not in references and (found := [one.vectors for one in seen if one.vectors]):
+            references[ladder] = propose(rung, found)
+        for index, one in enumerate(seen):
+            if one.vectors and (why := objection(one.vectors, references[ladder])):
+                seen[index] = replace(one, verdict="failed", detail=f"{one.detail}; {why}")
+    return results
 
 
 def _outline(settings: "Settings", results: CheckResults) -> list[str]:
