@@ -4,22 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-
-class LinedDict(dict[str, Any]):
-    """A mapping that knows the line of each key, and which keys were written twice."""
-
-    __slots__ = ("lines", "repeated")
-
-    def __init__(self) -> None:
-        self.lines: dict[str, int] = {}
-        self.repeated: tuple[str, ...] = ()
-
-
-class LinedList(list[Any]):
-    __slots__ = ("lines",)
-
-    def __init__(self) -> None:
-        self.lines: list[int] = []
+from fallback_ladder.rungs.config.yaml_tree import LinedDict, LinedList
 
 
 @dataclass(slots=True, eq=False)

@@ -8,15 +8,16 @@ import errno
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from fallback_ladder.rungs.config.problems import ConfigError, FieldPath, Problem
+from fallback_ladder.rungs.config.yaml_tree import Dialect, LinedDict, LinedList, Unreadable, parse_yaml
 
 MAX_FILE_BYTES = 1024 * 1024
 MAX_DEPTH = 32
-MAX_VALUES = 100_000  # counted after aliases are expanded
+MAX_ALIASED_VALUES = 100_000
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -24,7 +25,19 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_STANDARD_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "map", "seq", "merge", "value"}
+_STANDARD_TYPES = ("str", "int", "float", "bool", "null", "timestamp", "map", "seq", "merge", "value")
+_STANDARD_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in _STANDARD_TYPES)}
+_NULLS = {"", "~", "null", "Null", "NULL"}
+_NO_TAGS = "YAML tags are not supported"
+_FIXES = {  # by words in the reader's reason
+    _NO_TAGS: "put quotes around a value that starts with !",
+    "no anchor": "define it above with &, or put quotes around a value that starts with *",
+    "more than": "look for an alias that repeats or contains itself",
+    "plain text": "put quotes around it",
+    "merges only": "point it at a mapping's anchor",
+    "control character": "delete it",
+    "escape": "check each \\U",
+}
 
 
 class Bare(str):
@@ -80,24 +93,45 @@ def decode(raw: bytes, name: str) -> str:
 def parse_document(text: str, name: str) -> Document:
     text = re.sub(r"(?m)(?<![ \t])[ \t]*\t[ \t]*$", "", text)  # YAML refuses a tab that ends a line
     try:
-        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if not root.tag.endswith(":null")]
-    except yaml.MarkedYAMLError as error:
-        raise ConfigError([_syntax_problem(error, text, name)]) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise ConfigError([Problem(name, line, (), "holds a control character", "delete it")]) from None
-    except RecursionError:
-        raise ConfigError([Problem(name, 1, (), f"is nested more than {MAX_DEPTH} deep")]) from None
-    except (ValueError, OverflowError):
-        raise ConfigError([Problem(name, 1, (), "holds an escape that is no character", "check each \\U")]) from None
+        roots = [(value, line) for value, line in parse_yaml(text, _DIALECT) if value is not None]
+    except Unreadable as error:
+        problem = _syntax_problem(error.syntax, text, name) if error.syntax else _structure_problem(error, name)
+        raise ConfigError([problem]) from None
     if roots[1:]:
-        line = roots[1].start_mark.line + 1
-        raise ConfigError([Problem(name, line, (), "starts a second document", "join the two, or delete one")])
-    builder = _Builder(Document(name))
-    builder.document.data = builder.build(roots[0], ()) if roots else None
-    if builder.problems:
-        raise ConfigError(builder.problems)
-    return builder.document
+        raise ConfigError([Problem(name, roots[1][1], (), "starts a second document", "join the two, or delete one")])
+    document = Document(name)
+    problems: list[Problem] = []
+    for value, line in roots:
+        document.data = _flatten(value, (), line, document, problems)
+    if problems:
+        raise ConfigError(problems)
+    return document
+
+
+def _flatten(value: Any, path: FieldPath, line: int, document: Document, problems: list[Problem]) -> Any:
+    """A plain copy of `value`. Its lines go into the document, and its mistakes into `problems`."""
+    document.lines[path] = line
+    if isinstance(value, _Mistake):
+        problems.append(document.problem(path, *value))
+    if isinstance(value, LinedList):
+        return [_flatten(item, (*path, at), value.lines[at], document, problems) for at, item in enumerate(value)]
+    if not isinstance(value, LinedDict):
+        return value
+    copy = {str(key): _flatten(value[key], (*path, str(key)), value.lines[key], document, problems) for key in value}
+    for key, first in value.repeated:
+        problems.append(
+            document.problem((*path, key), f"duplicate field, first set on line {first}", "keep one of them")
+        )
+    for key in value:
+        if isinstance(key, _RunOnName):
+            fix = f"write `{key} ` with a colon and a space"
+            problems.append(Problem(document.name, value.lines[key], (*path, key[:-1]), "runs into its value", fix))
+    return copy
+
+
+def _structure_problem(error: Unreadable, name: str) -> Problem:
+    message = re.sub(r"^it |\*\S+ ", "", error.reason)  # an alias's name may be a secret that starts with *
+    return Problem(name, error.line, (), message, next((fix for word, fix in _FIXES.items() if word in message), ""))
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Problem:
@@ -116,73 +150,55 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> Proble
         fix = 'put quotes around a star: "*"'
     elif error.context and error.context_mark and error.context_mark.line != index:
         fix = f"check the indentation, brackets and quotes from line {error.context_mark.line + 1} on"
-    cause = re.sub(r"(alias|tag handle) '.*", r"\1", error.problem or "")  # a key may start with * or !
+    cause = re.sub(r"(tag handle) '.*", r"\1", error.problem or "")  # what it quotes may be a secret that starts with !
     return Problem(name, index + 1, (), f"is not valid YAML: {cause}", fix)
 
 
-def _run_on_name(key: yaml.ScalarNode) -> str | None:
-    """YAML reads `{name:value}` as one name with no value."""
-    after = (key.end_mark.buffer or "")[key.end_mark.pointer : key.end_mark.pointer + 80].lstrip()
-    match = re.match(r"([\w-]+)[:= ]", key.value)
-    return match[1] if match and after.startswith((",", "}")) else None
+class _Mistake(NamedTuple):
+    """Stands for a value until `_flatten` knows which field it is in."""
+
+    message: str
+    fix: str
 
 
-class _Builder:
-    def __init__(self, document: Document) -> None:
-        self.document = document
-        self.problems: list[Problem] = []
-        self._values = 0
+class _RunOnName(str):
+    """The `name:` of `{name:value}`, which YAML reads as one key. The rest is dropped, since it may be a secret."""
 
-    def build(self, node: yaml.Node, path: FieldPath) -> Any:
-        self.document.lines.setdefault(path, node.start_mark.line + 1)
-        self._count(node, len(path))
-        if node.tag.removeprefix("tag:yaml.org,2002:") not in _STANDARD_TAGS:
-            self._report(node, path, "YAML tags are not supported", "put quotes around a value that starts with !")
-        if isinstance(node, yaml.MappingNode):
-            values = {}
-            for name, (key, value) in self._fields(node, path, len(path)).items():
-                self.document.lines[(*path, name)] = key.start_mark.line + 1
-                values[name] = self.build(value, (*path, name))
-            return values
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, (*path, index)) for index, item in enumerate(node.value)]
-        if re.search("[\ud800-\udfff]", node.value):
-            return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # as JSON writes emoji
-        if getattr(node, "style", None):
-            return node.value
-        if node.value.startswith(("\u201c", "\u2018")) and node.value.endswith(("\u201d", "\u2019")):
-            self._report(node, path, "is in curly quotes, which YAML keeps as text", 'use straight quotes: "')
-        return None if node.tag.endswith(":null") else Bare(node.value)
 
-    def _fields(self, node: yaml.Node, path: FieldPath, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        self._count(node, depth)
-        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                self._report(key, path, "a field's name must be plain text", "put quotes around it")
-            elif key.tag.endswith(":merge"):
-                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if isinstance(source, yaml.MappingNode):
-                        merged = self._fields(source, path, depth + 1) | merged
-                    else:
-                        self._report(source, path, "`<<` merges only mappings", "point it at a mapping's anchor")
-            elif run_on := _run_on_name(key):
-                fix = f"write `{run_on}: ` with a colon and a space"  # what follows may be a secret
-                self._report(key, (*path, run_on), "runs into its value", fix)
-            elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                self._report(key, (*path, key.value), f"duplicate field, first set on line {first}", "keep one of them")
-            else:
-                own[key.value] = (key, value)
-        return merged | own
+def _key(event: yaml.ScalarEvent) -> str:
+    end: Any = event.end_mark
+    match = re.match(r"([\w-]+)[:= ]", event.value)
+    is_run_on = match and (end.buffer or "")[end.pointer : end.pointer + 80].lstrip().startswith((",", "}"))
+    return _RunOnName(f"{match[1]}:") if match and is_run_on else event.value
 
-    def _count(self, node: yaml.Node, depth: int) -> None:
-        self._values += 1
-        if depth > MAX_DEPTH or self._values > MAX_VALUES:
-            message = f"is nested more than {MAX_DEPTH} deep or expands to more than {MAX_VALUES:,} values"
-            self._report(node, (), message, "look for an alias that repeats or contains itself")
-            raise ConfigError(self.problems)
 
-    def _report(self, node: yaml.Node, path: FieldPath, message: str, fix: str) -> None:
-        self.problems.append(Problem(self.document.name, node.start_mark.line + 1, path, message, fix))
+def _scalar(event: yaml.ScalarEvent) -> Any:
+    text = event.value
+    if event.tag not in _STANDARD_TAGS:
+        return _Mistake(_NO_TAGS, _FIXES[_NO_TAGS])
+    if re.search("[\ud800-\udfff]", text):
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # as JSON writes emoji
+    if event.style:
+        return text
+    if text.startswith(("\u201c", "\u2018")) and text.endswith(("\u201d", "\u2019")):
+        return _Mistake("is in curly quotes, which YAML keeps as text", 'use straight quotes: "')
+    is_null = text in _NULLS if event.tag in (None, "!") else event.tag.endswith(":null")
+    return None if is_null else Bare(text)
+
+
+def _check_collection(event: yaml.CollectionStartEvent) -> None:
+    if event.tag not in _STANDARD_TAGS:
+        start: Any = event.start_mark
+        raise Unreadable(start.line + 1, _NO_TAGS)
+
+
+# PyYAML's own parser is slower than its C one, but keeps the text around each position, which `_key` needs.
+_DIALECT = Dialect(
+    loader=yaml.SafeLoader,
+    key=_key,
+    scalar=_scalar,
+    merges_replace=False,
+    max_depth=MAX_DEPTH,
+    max_aliased_values=MAX_ALIASED_VALUES,
+    check_collection=_check_collection,
+)

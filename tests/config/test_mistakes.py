@@ -251,3 +251,8 @@ def test_the_fix_for_a_value_with_a_unit_keeps_its_meaning(field, written, numbe
     (problem,) = refusal(ladder(f"{{name: a, {field}: {written}}}")).problems
     assert problem.fix.startswith(f"write {number}, which is {written} in ")
     read(ladder(f"{{name: a, {field}: {number}}}"))
+
+
+def test_a_name_that_runs_into_its_value_is_found_even_if_a_merge_supplies_that_field():
+    (problem,) = refusal(ladder("&first {name: a, url: a, model: m}", "{<<: *first, name: b, model:n}")).problems
+    assert (problem.line, problem.field[-1], problem.fix) == (8, "model", "write `model: ` with a colon and a space")

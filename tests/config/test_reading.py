@@ -192,3 +192,9 @@ def test_where_the_router_runs_can_rule_a_file_out(rule, fix):
     assert fix in str(refusal(ladder("{name: cpu, kind: local}", "{name: cached, kind: cache}"), rules=[rule]))
     shared = ladder("{name: gpu, url: gpu}", "{name: c, kind: cache, url: 'redis://r'}", top="allow_anonymous: true")
     assert read(shared, rules=[rule]).allow_anonymous
+
+
+def test_a_field_beats_a_merge_wherever_it_stands_and_an_earlier_source_beats_a_later():
+    sources = "&a {name: a, url: a, model: first}", "&b {name: b, url: b, model: second, max_concurrency: 2}"
+    merged = read(ladder(*sources, "{name: c, <<: [*a, *b], url: c}")).ladders["chat"].rungs[2]
+    assert (merged.name, merged.url, merged.model, merged.max_concurrency) == ("c", ("http://c/v1",), "first", 2)

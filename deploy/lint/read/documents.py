@@ -8,7 +8,8 @@ from fallback_ladder.deploy.lint.field import Field
 from fallback_ladder.deploy.lint.finding import Finding
 from fallback_ladder.deploy.lint.manifest import Manifest
 from fallback_ladder.deploy.lint.read.silence import Comment, Silences, find_comments
-from fallback_ladder.deploy.lint.read.tree import Unreadable, parse
+from fallback_ladder.deploy.lint.read.tree import parse
+from fallback_ladder.rungs.config.yaml_tree import Unreadable
 
 _START = re.compile(r"^---(?=\s|$)", re.MULTILINE)
 _NOT_CONTENT = re.compile(r"^(?:\ufeff|%(?:YAML|TAG) .*|\.\.\.[ \t]*$|[ \t]+$)", re.MULTILINE)

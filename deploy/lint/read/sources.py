@@ -12,9 +12,10 @@ from fallback_ladder.deploy.lint.finding import Finding
 from fallback_ladder.deploy.lint.manifest import Manifest
 from fallback_ladder.deploy.lint.read.documents import read_contents, unreadable
 from fallback_ladder.deploy.lint.read.silence import Comment
-from fallback_ladder.deploy.lint.read.tree import Unreadable, parse
+from fallback_ladder.deploy.lint.read.tree import parse
 from fallback_ladder.rungs.config import ConfigError, Problem
 from fallback_ladder.rungs.config.document import decode
+from fallback_ladder.rungs.config.yaml_tree import Unreadable
 
 STDIN = "<stdin>"
 MAX_BYTES = 512 * 1024 * 1024

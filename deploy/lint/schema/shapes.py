@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from fallback_ladder.deploy.lint.field import Field, LinedDict
+from fallback_ladder.deploy.lint.field import Field
 from fallback_ladder.deploy.lint.finding import Fault
+from fallback_ladder.rungs.config.yaml_tree import LinedDict
 
 Constraint = Callable[[Field], Iterable[Fault]]
 
@@ -168,7 +169,7 @@ def _wrong_type(field: Field, wanted: str, fix: str) -> Fault:
 
 
 def _repeats(field: Field) -> Iterator[Fault]:
-    for key in field.value.repeated if isinstance(field.value, LinedDict) else ():
+    for key, _ in field.value.repeated if isinstance(field.value, LinedDict) else ():
         why = "kubectl keeps the last value and drops the other without a word."
         yield Fault(field[key], "is set twice", "keep one; a missing `---` or `- ` is the usual cause", "warning", why)
 
