@@ -9,7 +9,7 @@ from fallback_ladder.deploy.render.secrets import FOLDER, References
 from fallback_ladder.deploy.render.site import IMAGE_USER, Site
 from fallback_ladder.deploy.render.text import to_yaml
 from fallback_ladder.router.hosts.listening import KEEP_ALIVE_SECONDS
-from fallback_ladder.router.hosts.ray_settings import HAPROXY_LOG_TARGET
+from fallback_ladder.router.hosts.ray_settings import HAPROXY_BALANCE, HAPROXY_LOG_TARGET, client_timeout
 
 CONTAINER = "router"
 PORT_NAME = "serve"  # KubeRay looks for this name
@@ -102,6 +102,8 @@ class RouterPods:
             "RAY_SERVE_HAPROXY_MAXCONN": _CONNECTIONS,
             "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": longest,  # any change of replicas retires an HAProxy process
             "RAY_SERVE_HAPROXY_LOG_TARGET": HAPROXY_LOG_TARGET,
+            "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": HAPROXY_BALANCE,
+            **client_timeout(longest),
             "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": self._drain,
             "RAY_SERVE_LOG_TO_STDERR": 1,
             "RAY_USAGE_STATS_ENABLED": 0,

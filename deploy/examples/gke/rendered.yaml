@@ -1377,6 +1377,13 @@ spec:
                 stderr local0 alert
                     nosplice
                     #
+            - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
+              value: |-
+                leastconn
+                    timeout http-request 10s
+                resolvers default
+            - name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S
+              value: '600'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
               value: '120'
             - name: RAY_SERVE_LOG_TO_STDERR
@@ -1484,6 +1491,13 @@ spec:
                 stderr local0 alert
                     nosplice
                     #
+            - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
+              value: |-
+                leastconn
+                    timeout http-request 10s
+                resolvers default
+            - name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S
+              value: '600'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
               value: '120'
             - name: RAY_SERVE_LOG_TO_STDERR

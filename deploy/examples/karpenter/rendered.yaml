@@ -1788,6 +1788,13 @@ spec:
                 stderr local0 alert
                     nosplice
                     #
+            - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
+              value: |-
+                leastconn
+                    timeout http-request 10s
+                resolvers default
+            - name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S
+              value: '600'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
               value: '120'
             - name: RAY_SERVE_LOG_TO_STDERR
@@ -1900,6 +1907,13 @@ spec:
                 stderr local0 alert
                     nosplice
                     #
+            - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
+              value: |-
+                leastconn
+                    timeout http-request 10s
+                resolvers default
+            - name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S
+              value: '600'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
               value: '120'
             - name: RAY_SERVE_LOG_TO_STDERR
