@@ -9,6 +9,7 @@ from hashlib import shake_128
 from typing import NamedTuple
 
 PROMPT_TOKENS = 10
+WIDTH = 24  # of a vector; no word has more bytes
 OWNER = re.compile(r"([a-z]\d+)_")
 _ENDINGS = ("", "", "", "", "é", "語", "🙂", "\u2028.")  # of one to four bytes, to be split on the wire
 
@@ -18,6 +19,8 @@ class Shape:
     """What an answer is made of."""
 
     text: bool = True
+    words: tuple[int, int] = (8, 20)
+    """The fewest and the most in its text."""
     reasoning: bool = False
     calls: int = 0
     json: bool = False
@@ -53,7 +56,7 @@ def tokens(shape: Shape, tenant: str, topic: int, model: str, choice: int = 0) -
 
     found = [Token("reasoning", word) for word in words(3, 8)] if shape.reasoning else []
     if shape.text:
-        text = as_json(words(4, 12)) if shape.json else words(8, 20)
+        text = as_json(words(4, 12)) if shape.json else words(*shape.words)
         if shape.lines:
             text = [piece for word in text for piece in (word, "\n")][:-1]
         found += [Token("text", word) for word in text]
@@ -70,6 +73,13 @@ def joined(found: list[Token]) -> dict[str, str]:
     return parts
 
 
-def vector(tenant: str, topic: int, place: int) -> list[float]:
-    """Its values are exact in 32 bits, so that they survive base64."""
-    return [value / 256 for value in shake_128(f"{owner(tenant, topic)} {place}".encode()).digest(8)]
+def vector_of(word: str) -> list[float]:
+    return [float(byte) for byte in word.encode().ljust(WIDTH)]
+
+
+def word_of(vector: list[float]) -> str:
+    """Raises ValueError if no word has this vector."""
+    word = bytes(map(int, vector)).decode().rstrip(" ")
+    if vector_of(word) != vector:
+        raise ValueError("a vector was changed")
+    return word

@@ -25,7 +25,7 @@ async def _out(stage: Stage, servers: Sequence[Server]) -> AsyncIterator[None]:
 
 
 async def _restart(stage: Stage, chance: Random) -> None:
-    servers = chance.sample(stage.servers, chance.choice((1, 1, 1, 1, 2, len(stage.servers))))
+    servers = chance.sample(stage.servers, chance.choice((1, 1, 1, 2, 3, len(stage.servers))))
     async with _out(stage, servers):
         for server in servers:
             server.kill()
@@ -60,7 +60,7 @@ async def _reload(stage: Stage, chance: Random) -> None:
     if chance.random() < 0.2:
         stage.file.write_text("ladders: [")
         await stage.until(lambda status: status["config"]["refused"], "a broken file to be refused")
-    removed = chance.choice(("top-2", "middle", None, None))
+    removed = chance.choice(("top-2", "middle", "embed-2", None))
     servers = [server for server in stage.servers if server.name == removed]
     async with _out(stage, servers):
         if servers:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fallback_ladder.loadtests.chaos.answers import Shape, tool_name
 from fallback_ladder.loadtests.chaos.apis import CHAT, TEXT, Api, Json
+from fallback_ladder.loadtests.chaos.batch_apis import BASE64_EMBEDDINGS, EMBEDDINGS, INPUTS, RERANK
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ _SCHEMA = {"type": "object", "properties": {"value": {"type": "string"}}}
 _TOOLS = {"tools": [{"type": "function", "function": {"name": tool_name(n), "parameters": _SCHEMA}} for n in (0, 1)]}
 _JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "value", "schema": _SCHEMA}}}
 _HOLD_ALL = {"x-ladder-hold": "all"}
+_VECTORS = Shape(words=(INPUTS, INPUTS))
 _TURN = Shape(reasoning=True, calls=2)
 
 KINDS = {
@@ -45,4 +47,7 @@ KINDS = {
     "agent-hold-all": Kind(CHAT, _TURN, _TOOLS, _HOLD_ALL),
     "json-hold-all": Kind(CHAT, Shape(json=True), _JSON, _HOLD_ALL),
     "choices-hold-all": Kind(CHAT, fields={"n": 2}, headers=_HOLD_ALL, choices=2),
+    "embeddings": Kind(EMBEDDINGS, _VECTORS, ladder="embed"),
+    "embeddings-base64": Kind(BASE64_EMBEDDINGS, _VECTORS, {"encoding_format": "base64"}, ladder="embed"),
+    "rerank": Kind(RERANK, Shape(words=(1, 1)), ladder="rerank"),
 }

@@ -19,6 +19,8 @@ _DERAILED = [Token("text", " [the server was asked to continue text that it did 
 
 def reply_to(body: Json, tenant: str, model: str) -> Reply:
     """It reads only the body, so a request that the router has garbled gets a wrong answer."""
+    if "input" in body or "query" in body:
+        return _batch_reply(body, tenant, model)
     is_chat = "messages" in body
     asked = _PROMPT.match("".join(map(_text, body["messages"])) if is_chat else body["prompt"])
     choices, prefilled = [_CANARY], 0
@@ -42,6 +44,25 @@ def reply_to(body: Json, tenant: str, model: str) -> Reply:
 
     events, before_finish = writer.write(choices, finishes), len(choices) + sum(map(len, choices))
     return Reply(writer.is_stream, events, before_finish, aborted, ignoring)
+
+
+def _batch_reply(body: Json, tenant: str, model: str) -> Reply:
+    """Last first, and always as floats: the router is to put both right."""
+    is_rerank, texts = "query" in body, body.get("input") or [body["query"]]
+    words = _CANARY * len(texts)
+    if asked := _PROMPT.match(texts[0]):
+        words = answers.tokens(KINDS[asked[1]].shape, tenant, int(asked[2]), model)
+    values: list[Any] = [answers.vector_of(word.text) for word in words]
+    if is_rerank:
+        values = values[0][: len(body["documents"])]
+    name, field = ("results", "relevance_score") if is_rerank else ("data", "embedding")
+
+    def first(count: int) -> list[bytes]:
+        items = [{"index": index, field: values[index]} for index in reversed(range(count))]
+        return [dumps({"model": model, name: items, "usage": {"total_tokens": PROMPT_TOKENS}})]
+
+    reply: Reply = Reply(False, first(len(values)), 1, lambda after: first(after % len(values)), lambda field: reply)
+    return reply
 
 
 def _text(message: Json) -> str:

@@ -29,7 +29,12 @@ _SERVERS = (
     ("chat", "top", "top-2", "large"),
     ("chat", "middle", "middle", "large"),
     ("chat", "bottom", "bottom", "small"),
+    ("embed", "first", "embed-1", "encoder"),
+    ("embed", "second", "embed-2", "encoder"),
+    ("rerank", "first", "rerank-1", "ranker"),
+    ("rerank", "second", "rerank-2", "other-ranker"),
 )
+_TASKS = {"chat": "generate", "embed": "embed", "rerank": "rerank"}
 _POLICY = {
     "probe_interval_seconds": 0.2,
     "promotion_hysteresis": 1,
@@ -53,15 +58,16 @@ class Stage:
         """`top` is more settings for each ladder's first rung."""
         ladders: Json = {}
         for ladder in dict.fromkeys(server.ladder for server in self.servers):
-            urls: dict[str, list[str]] = {}
+            by_name: dict[str, Json] = {}
             for server in self.servers:
                 if server.ladder == ladder and server not in without:
-                    urls.setdefault(server.rung, []).append(server.url)
-            rungs: list[Json] = [{"name": rung, "url": each} for rung, each in urls.items()]
+                    rung = by_name.setdefault(server.rung, {"name": server.rung, "model": server.model, "url": []})
+                    rung["url"].append(server.url)
+            rungs = list(by_name.values())
             rungs[0] |= top or {}
             # Small, so that it is full, and has stopped growing, early in a long run.
             rungs.append({"name": CACHE, "kind": "cache", "path": "cache.db", "max_megabytes": 2})
-            ladders[ladder] = {"policy": _POLICY | (policy or {}), "rungs": rungs}
+            ladders[ladder] = {"task": _TASKS[ladder], "policy": _POLICY | (policy or {}), "rungs": rungs}
         keys = [{"name": name, "key": key, "admin": name == "admin"} for name, key in self.keys.items()]
         self.file.write_text(json.dumps({"version": 1, "keys": keys, "drain_seconds": 0, "ladders": ladders}))
 
