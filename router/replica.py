@@ -59,7 +59,7 @@ class Replica:
         self.handler.configure(settings, hosting.is_vetted)
         self._next_look: asyncio.TimerHandle | None = None
         self.member = Member(hosting.board, self._report, self._apply)
-        self._alerts = Alerts(self._pools.fresh, hosting.journal)
+        self._alerts = Alerts(hosting.journal)
         self._models = LocalModels()
         self._orders = hosting.orders
         self._cut_at: float | None = None

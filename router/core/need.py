@@ -22,6 +22,7 @@ class Reason(StrEnum):
     HELD = "held"
     OTHER_MODEL = "other_model"
     MISS = "miss"
+    ROUTER_BUSY = "router_busy"  # the router could not open a socket, which is no fault of the rung
 
 
 LASTING = frozenset({Reason.SKIPPED, Reason.UNSUPPORTED, Reason.TOO_LONG})  # asking again will not change these

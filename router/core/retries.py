@@ -18,6 +18,7 @@ _REASONS = {
     Kind.TOO_LONG: Reason.TOO_LONG,
     Kind.REJECTED: Reason.REJECTED,
     Kind.TIMEOUT: Reason.TIMEOUT,
+    Kind.OURS: Reason.ROUTER_BUSY,
     Kind.UNSUPPORTED: Reason.UNSUPPORTED,
 }
 

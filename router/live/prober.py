@@ -88,16 +88,18 @@ class Prober:
             self._report_change()
         self.tick(self.clock.now())
 
-    async def rejects_everything(self) -> bool:
-        """A request got a 400 here. Returns whether a canary gets one too, as from a suspended account.
+    def note_rejection(self) -> None:
+        """A request got a 400 here. A suspended account gives that to every request, so a canary tests for it.
 
-        If so, the endpoint is down. Requests that ask together share one canary, and for a few seconds its result
-        stands, so a flood of invalid requests costs the server little.
+        Such canaries are seconds apart, so that a flood of invalid requests costs the server little.
         """
         now = self.clock.now()
         if self._loops and not self._canary and now >= self._rejection_canary_due:
             self._rejection_canary_due = now + probes.REJECTION_CANARY_SECONDS
-            self._canary = asyncio.create_task(self._run_canary())
+            self._canary = asyncio.create_task(self._run_canary(only_for_rejection=True))
+
+    async def rejects_everything(self) -> bool:
+        """Whether the latest canary was rejected too, which takes the endpoint down. Waits for one in flight."""
         if self._canary:
             await asyncio.wait([self._canary], timeout=self.endpoint.timings.probe_timeout_seconds)
         return self._was_canary_rejected
@@ -190,13 +192,16 @@ class Prober:
         if self is next((prober for prober in readers if not prober.endpoint.is_balanced), None):
             await self._call(read, self.pools.probes, endpoint.timings.probe_timeout_seconds)
 
-    async def _run_canary(self) -> None:
+    async def _run_canary(self, only_for_rejection: bool = False) -> None:
+        """`only_for_rejection` ignores a timeout, so that an invalid request cannot take a slow server down."""
         endpoint, started = self.endpoint, self.clock.now()
-        endpoint.suspect = False
+        ignored = (Kind.OURS, Kind.TIMEOUT) if only_for_rejection else (Kind.OURS,)
+        if not only_for_rejection:
+            endpoint.suspect = False
         endpoint.capacity.canary_started()
         try:
             failure = await self._send_canary(may_repeat=endpoint.health.state is not State.DOWN)
-            if not (failure and failure.kind is Kind.OURS):
+            if not (failure and failure.kind in ignored):
                 self._judge_canary(failure, started)
         finally:
             endpoint.capacity.canary_ended()
@@ -211,7 +216,8 @@ class Prober:
         return failure
 
     async def _generate(self, caller: Caller) -> None:
-        vectors = await send_canary(caller, await self._describe(caller), self.endpoint.task)
+        description = self._description or await self._describe(caller)
+        vectors = await send_canary(caller, description, self.endpoint.task)
         if self.endpoint.sample and caller.server is self.server:
             self.endpoint.sample.vectors = vectors
         self._described_at = -math.inf  # it may have loaded the model, and so know its context

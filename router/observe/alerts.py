@@ -30,7 +30,7 @@ class Alerts:
     Each is tried up to ten times, in the background. One that cannot be delivered is logged.
     """
 
-    def __init__(self, _: object, journal: Journal) -> None:
+    def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._deliveries: set[asyncio.Task[None]] = set()
         self._locks: dict[str, asyncio.Lock] = {}  # by ladder

@@ -1,7 +1,7 @@
 """What is left when no model can answer: the cache, the static answer, or a refusal."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from fallback_ladder.router.core.ladder import LadderState
@@ -9,6 +9,7 @@ from fallback_ladder.router.core.need import LASTING, Need, Reason
 from fallback_ladder.router.core.selector import exclusion
 from fallback_ladder.router.http.errors import ApiError, listing, unavailable
 from fallback_ladder.router.live.ladder import LiveLadder
+from fallback_ladder.router.live.prober import Prober
 from fallback_ladder.router.request.terms import Terms
 from fallback_ladder.rungs.cache.entry import CacheError, cache_key
 from fallback_ladder.rungs.codec import dumps
@@ -21,10 +22,18 @@ _SKETCH = "ladder_reference"  # in cached vectors: a sketch of the reference tha
 
 @dataclass(slots=True)
 class Complaints:
-    """The first error of each kind that a server gave, which the client gets if nothing answers."""
+    """What went wrong on the way, which decides the error that the client gets if nothing answers."""
 
     too_long: ApiError | None = None
-    rejection: ApiError | None = None
+    rejections: list[tuple[Prober, ApiError]] = field(default_factory=list)
+    shortage: str | None = None  # what the router itself ran out of
+
+    async def first_rejection(self) -> ApiError | None:
+        """The first 400 that was about this request. A server that rejects its canary too says nothing about it."""
+        for prober, error in self.rejections:
+            if not await prober.rejects_everything():
+                return error
+        return None
 
 
 def remember(
@@ -71,7 +80,7 @@ def is_too_long(model_reasons: Mapping[str, Reason]) -> bool:
     return LASTING.issuperset(model_reasons.values()) and Reason.TOO_LONG in model_reasons.values()
 
 
-def refusal(
+async def refusal(
     request: Request,
     model_reasons: Mapping[str, Reason],
     reasons: Mapping[str, Reason],
@@ -86,8 +95,11 @@ def refusal(
         error.code = "context_length_exceeded"
     elif is_hopeless and (Reason.UNSUPPORTED in model_reasons.values() or LASTING.issuperset(reasons.values())):
         error = ApiError(400, "no_suitable_rung", f"No rung can ever take this request: {why}.")
+    elif complaints.shortage:
+        error = unavailable("router_busy", f"No server could be called, because {complaints.shortage}.")
     else:
-        error = complaints.rejection or unavailable("ladder_exhausted", f"No rung can take this request now: {why}.")
+        rejection = await complaints.first_rejection()
+        error = rejection or unavailable("ladder_exhausted", f"No rung can take this request now: {why}.")
     if error.status == 503 and has_waited:
         error.headers.append((b"x-should-retry", b"false"))
     error.headers.append((b"x-ladder-reason", why.encode()))

@@ -112,12 +112,17 @@ class Walk:
         if failure.error and failure.kind is Kind.TOO_LONG:
             self._complaints.too_long = self._complaints.too_long or relayed(failure.error, self.live.scrub)
         elif failure.error and failure.kind is Kind.REJECTED:
+            attempt.prober.note_rejection()
             error = relayed(failure.error, self.live.scrub)
             is_best = attempt.rung is best_rung(self.live.ladder, self.slots.search.need)
             if source and is_best and not self.request.protocol.is_about_another_rung(self.request, failure):
-                self.source, error.headers = source, source.headers()
-                raise error
-            self._complaints.rejection = self._complaints.rejection or error
+                if not await attempt.prober.rejects_everything():
+                    self.source, error.headers = source, source.headers()
+                    raise error
+            else:
+                self._complaints.rejections.append((attempt.prober, error))
+        elif failure.kind is Kind.OURS:
+            self._complaints.shortage = failure.summary
         return None
 
     def _close_failed(self, attempt: Attempt, failure: Failure, has_advanced: bool) -> None:
@@ -150,7 +155,9 @@ class Walk:
                 return Outcome.STATIC
             self._passed_floors[static.name] = excluded
         has_waited = self.slots.waited > 0
-        raise fallbacks.refusal(self.request, search.placement.reasons, self.reasons, self._complaints, has_waited)
+        raise await fallbacks.refusal(
+            self.request, search.placement.reasons, self.reasons, self._complaints, has_waited
+        )
 
     async def _send_prepared(self, answer: Json, source: Source) -> None:
         self.source = source

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import openai
 import pytest
 from aiohttp import web
 
@@ -26,8 +27,12 @@ async def no_quota(call):
 
 @pytest.mark.parametrize(
     ("refusal", "cause"),
-    [(no_quota, "no credit or quota left"), (failing(402, "Payment required"), "no credit or quota left")],
-    ids=["429", "402"],
+    [
+        (failing(400, "Account suspended"), "Account suspended"),
+        (no_quota, "no credit or quota left"),
+        (failing(402, "Payment required"), "no credit or quota left"),
+    ],
+    ids=["400", "429", "402"],
 )
 async def test_an_account_that_stops_working_is_down_with_the_cause(serve, hosted, b, refusal, cause):
     router = await serve({"hosted": rung(hosted), "b": b})
@@ -37,6 +42,39 @@ async def test_an_account_that_stops_working_is_down_with_the_cause(serve, hoste
     assert cause in (await router.until_rung("hosted", state="down"))["reason"]
     hosted.script = hosted.canary = Call.answer
     await router.until_rung("hosted", state="up")
+
+
+async def test_a_suspended_lower_rung_falls_and_its_400_is_not_the_clients(serve, a, hosted):
+    await a.kill()
+    router = await serve({"a": a, "hosted": rung(hosted)})
+    hosted.script = hosted.canary = failing(400, "Account suspended")
+    with pytest.raises(openai.InternalServerError, match=r"503.*a=down, hosted=rejected"):
+        await router.ask()
+    assert (await router.states())["hosted"] == "down"
+
+
+async def test_invalid_requests_get_their_400_and_share_one_canary_every_few_seconds(serve, hosted, b):
+    router = await serve({"hosted": rung(hosted), "b": b})
+    router.clock.hold()
+    hosted.script, canaries = failing(400, "temperature is out of range"), [hosted.canaries]
+    for seconds in (4, 2, 0):
+        errors = await asyncio.gather(*(router.ask() for _ in range(20)), return_exceptions=True)
+        assert {type(error) for error in errors} == {openai.BadRequestError}
+        canaries.append(hosted.canaries)
+        router.clock.advance(seconds)
+    assert (canaries, b.calls, (await router.states())["hosted"]) == ([1, 2, 2, 3], [], "up")
+
+
+async def test_an_invalid_request_does_not_take_a_slow_server_down(serve, hosted):
+    router = await serve({"hosted": rung(hosted, probe_timeout_seconds=1)})
+    hosted.script, hosted.canary = failing(400), Call.hang
+    asking = asyncio.create_task(router.ask())
+    await until(lambda: hosted.canaries > 1)
+    prober = next(iter(router.replica.registry.probers.values()))
+    await until(lambda: not prober.endpoint.capacity.canaries)
+    with pytest.raises(openai.BadRequestError):
+        await asking
+    assert await router.metric("ladder_transitions_total") == 0
 
 
 @pytest.mark.parametrize("balanced", [True, False])
