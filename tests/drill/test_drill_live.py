@@ -10,6 +10,7 @@ import psutil
 import pytest
 import yaml
 
+from fallback_ladder.loadtests.plan.scenario import shipped_text
 from support.daemon import eventually
 from support.tools import free_port
 
@@ -40,7 +41,10 @@ def test_a_cascade_on_a_users_own_file_touches_nothing_real_and_agrees_with_its_
             {"name": "cached", "kind": "cache", "url": f"redis://{address}"},
             {"name": "sorry", "kind": "static", "text": "Back in $${MINUTES}."},
         ]
-        *arguments, file = drills.short_form("cascade", 6, rungs)
+        # The top rung's warm-up does not speed up with the other clocks, so its share is judged 3 real seconds later.
+        *expect, share = yaml.safe_load(shipped_text("cascade"))["expect"]
+        expect.append(share | {"from": share["from"] + 18})
+        *arguments, file = drills.short_form("cascade", 6, rungs, seconds=58 + 18, expect=expect)
         settings = yaml.safe_load(file.read_text()) | {"keys": [{"name": "search", "key": "${DRILL_TEST_UNSET}"}]}
         settings["ladders"]["chat"]["policy"] |= {"alert_webhook": f"http://{address}", "max_degraded_seconds": 0}
         drills.write(file.name, settings)
