@@ -52,8 +52,8 @@ class Replica:
         self.settings, self._hosting, self._journal = settings, hosting, hosting.journal
         self._id, self._started = os.urandom(6).hex(), time.time()
         self._pools, self._counters, self._changes = Pools(), Counters(), Changes(hosting.journal)
-        self._clock, self._scrub = hosting.clock, Scrubber()
-        context = ProberContext(hosting.clock, self._pools, self._scrub, self._expect_changes, self._abandon)
+        self._clock, self.scrub = hosting.clock, Scrubber()
+        context = ProberContext(hosting.clock, self._pools, self.scrub, self._expect_changes, self._abandon)
         self.registry = Registry(context)
         self.handler = Handler(self.registry, self._record, hosting.sets_request_id)
         self.handler.configure(settings, hosting.is_vetted)
@@ -77,6 +77,10 @@ class Replica:
     def view(self) -> Json:
         """The ladders as this replica sees them."""
         return view_ladders(self.registry)
+
+    def note_unserved(self, route: str, method: str, path: str, status: int) -> None:
+        self._counters.count_unserved(route)
+        self._journal.note("unserved", route=route, method=method, path=path, status=status)
 
     def enter(self, phase: Phase) -> None:
         now = self._clock.now()
@@ -144,7 +148,7 @@ class Replica:
             self.handler.configure(self.settings, self._hosting.is_vetted)
             self._journal.note("reloaded", version=reloader.live.version)
         elif reloader.refused and reloader.refused != refused:
-            self._journal.note("file_refused", reason=self._scrub(reloader.refused))
+            self._journal.note("file_refused", reason=self.scrub(reloader.refused))
 
     def _record(self, record: Record) -> None:
         self._counters.count(record)
@@ -193,7 +197,7 @@ class Replica:
         return {
             "file": reloader.live.name,
             "version": reloader.live.version,
-            "refused": refused and self._scrub(refused),
+            "refused": refused and self.scrub(refused),
         }
 
     def _apply(self, bulletin: Bulletin) -> None:

@@ -103,7 +103,7 @@ class Endpoint:
             return Reason.TOO_LONG
         if need.choices > 1 and self.traits.one_choice:
             return Reason.UNSUPPORTED
-        if need.continuing and self.description:
+        if (need.continuing or need.prefilled) and self.description:
             if not self.traits.continues:
                 return Reason.UNSUPPORTED
             if need.same_as and not need.same_as.is_same_as(self.origin):

@@ -49,6 +49,7 @@ class Need(Struct, frozen=True):
     allowed: frozenset[str] | None = None  # rung names; None allows all
     conversation: int | None = None
     continuing: bool = False  # a broken stream, to be carried on from its text
+    prefilled: bool = False  # the client wrote the start of the answer
     restarting: bool = False  # a broken stream with no text yet, which any model may start again
     same_as: Origin | None = None  # the model that must continue it
     doubts_length: bool = False  # a server that checks the prompt's length may have it, whatever our estimate

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fallback_ladder.router.dialects.base import Dialect
+from fallback_ladder.router.dialects.messages import Messages
+from fallback_ladder.router.dialects.responses import Responses
 from fallback_ladder.router.http.errors import ApiError
 from fallback_ladder.rungs.protocols.base import Protocol
 from fallback_ladder.rungs.protocols.chat import CHAT
 from fallback_ladder.rungs.protocols.embeddings import EMBEDDINGS
+from fallback_ladder.rungs.protocols.prefill import PREFILLED_CHAT
 from fallback_ladder.rungs.protocols.rerank import RERANK
 from fallback_ladder.rungs.protocols.text import TEXT
 
@@ -22,6 +25,8 @@ APIS = {
     "/v1/completions": Api(TEXT),
     "/v1/embeddings": Api(EMBEDDINGS),
     "/v1/rerank": Api(RERANK),
+    "/v1/responses": Api(CHAT, Responses),
+    "/v1/messages": Api(PREFILLED_CHAT, Messages),
 }
 
 

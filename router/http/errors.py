@@ -76,6 +76,10 @@ def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The router failed on this request. Its log has the details.")
 
 
+def upload_timeout() -> ApiError:
+    return ApiError(408, "request_timeout", "The request body did not arrive in time.")
+
+
 def shutting_down() -> ApiError:
     error = unavailable("shutting_down", "This router is shutting down.")
     error.headers.append((b"connection", b"close"))

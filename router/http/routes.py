@@ -7,8 +7,10 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
-from fallback_ladder.router.http import drain_routes
+from fallback_ladder.router.dialects.messages import Messages
+from fallback_ladder.router.http import drain_routes, token_count, unserved
 from fallback_ladder.router.http.apis import APIS
 from fallback_ladder.router.http.errors import ApiError, shutting_down
 from fallback_ladder.router.observe import metrics
@@ -17,7 +19,7 @@ from fallback_ladder.router.replica import Replica
 from fallback_ladder.rungs.codec import dumps
 from fallback_ladder.rungs.config import Key
 
-_NO_SUCH_ROUTE = "There is no such route. Completions are at POST /v1/chat/completions, so a base URL ends in /v1."
+_SERVED = (*APIS, token_count.PATH, "/v1/models")
 
 
 def build_api(replica: Callable[[], Replica]) -> FastAPI:
@@ -43,10 +45,13 @@ def build_api(replica: Callable[[], Replica]) -> FastAPI:
         replica().handler.catalogue.resolve(name, identify(request))
         return _json(model(name))
 
+    api.router.routes.append(Route(token_count.PATH, token_count.TokenCount(replica), methods=["POST"]))
+
     @api.get("/healthz")
     async def healthz() -> Response:
         return _json({"status": "ok"})
 
+    @api.get("/health")  # vLLM's name, which some clients ask before anything else
     @api.get("/readyz")
     async def readyz() -> Response:
         """Ready means probed once and not draining, even with every rung down."""
@@ -81,18 +86,24 @@ def build_api(replica: Callable[[], Replica]) -> FastAPI:
         return Response(PAGE, media_type="text/html", headers=PAGE_HEADERS)
 
     @api.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        response = _json(error.body, error.status)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        is_anthropic = "anthropic-version" in request.headers or _path(request).startswith("/v1/messages")
+        response = _json(Messages().error_body(error) if is_anthropic else error.body, error.status)
         response.raw_headers += error.headers
         return response
 
     @api.exception_handler(HTTPException)
     async def misrouted(request: Request, error: HTTPException) -> Response:
-        status = 405 if request.scope["path"] in APIS else error.status_code
-        message = _NO_SUCH_ROUTE if status == 404 else f"This route does not take {request.method[:10]}."
-        return await refuse(request, ApiError(status, "unknown_route", message))
+        method, path = request.method[:10], replica().scrub(_path(request))[:100]
+        route, refusal = unserved.explain(method, path, _SERVED, error.status_code == 405 or path in APIS)
+        replica().note_unserved(route, method, path, refusal.status)
+        return await refuse(request, refusal)
 
     return api
+
+
+def _path(request: Request) -> str:
+    return str(request.scope["path"].removeprefix(request.scope.get("root_path", "")))
 
 
 def _json(body: Any, status: int = 200) -> Response:

@@ -13,6 +13,7 @@ Counts = dict[Series, float]
 REQUESTS, TOKENS, PASSED, TRANSITIONS = "requests", "tokens", "passed", "transitions"
 FIRST_TOKENS, FIRST_TOKEN_SECONDS = "first_tokens", "first_token_seconds"
 STALLED: Series = ("stalled", NONE, NONE)  # seconds, of no ladder or rung
+UNSERVED = "unserved"  # of no ladder or rung, by route
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
 _ANSWERS = {"cache": Outcome.CACHED, "static": Outcome.STATIC}
 
@@ -34,6 +35,9 @@ class Counters:
             rung, seconds = record.first_token
             counts[FIRST_TOKENS, ladder, rung, bisect_left(FIRST_TOKEN_BUCKETS, seconds)] += 1
             counts[FIRST_TOKEN_SECONDS, ladder, rung] += seconds
+
+    def count_unserved(self, route: str) -> None:
+        self.counts[UNSERVED, NONE, NONE, route] += 1
 
     def seed(self, settings: Settings) -> None:
         """Prometheus sees no increase in a series that first appears at 1, so those that alerts read start at 0."""

@@ -42,8 +42,17 @@ class _Page(Collector):
             yield counter
         stalls = "Time during which a replica's event loop was held up, so that all of its requests waited."
         yield CounterMetricFamily("ladder_loop_stall_seconds", stalls, self._totals.get(counters.STALLED, 0))
+        yield self._unserved()
         yield self._first_tokens()
         yield from self._gauges()
+
+    def _unserved(self) -> Metric:
+        text = "Requests for a route that the router does not serve."
+        counter = CounterMetricFamily("ladder_unserved_requests", text, labels=["route"])
+        for series, value in self._totals.items():
+            if series[0] == counters.UNSERVED:
+                counter.add_metric([series[-1]], value)
+        return counter
 
     def _first_tokens(self) -> Metric:
         text = "From a streamed request's arrival to its first token."

@@ -12,7 +12,7 @@ from fallback_ladder.router.http.apis import Api, wrong_task
 from fallback_ladder.router.http.auth import Keyring
 from fallback_ladder.router.http.body import BodyBudget, parse_body
 from fallback_ladder.router.http.client import Client, ClientLeft
-from fallback_ladder.router.http.errors import ApiError, internal_error, invalid, shutting_down
+from fallback_ladder.router.http.errors import ApiError, internal_error, invalid, shutting_down, upload_timeout
 from fallback_ladder.router.live.registry import Registry
 from fallback_ladder.router.request.outbox import Outbox, StreamOutbox
 from fallback_ladder.router.request.record import ANONYMOUS, NONE, Outcome, Record
@@ -57,7 +57,7 @@ class OpenRequest:
     def tick(self, now: float) -> None:
         if (walk := self.walk) is None:
             if now - self.started >= UPLOAD_SECONDS:
-                self.client.dismiss(ApiError(408, "request_timeout", "The request body did not arrive in time."))
+                self.client.dismiss(upload_timeout())
             return
         self.client.watch()
         walk.tick(now)
@@ -94,14 +94,14 @@ class Handler:
         self.is_closed = False
         self._registry, self._clock, self._on_end = registry, registry.clock, on_end
         self._host_sets_request_id = host_sets_request_id
-        self._budget = BodyBudget()
+        self.budget = BodyBudget()
         self._random = random.Random()  # an id is no secret, and need not cost a system call
 
     def configure(self, settings: Settings, is_vetted: bool) -> None:
         self.keyring, self.catalogue = Keyring(settings, is_vetted), Catalogue(settings)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send, api: Api) -> None:
-        client = Client(scope, receive, send, self._budget)
+        client = Client(scope, receive, send, self.budget)
         given = client.headers.get(b"x-request-id")
         request_id = given.decode() if given and _REQUEST_ID.fullmatch(given) else self._random.randbytes(12).hex()
         headers = [] if self._host_sets_request_id else [(b"x-request-id", request_id.encode())]

@@ -5,10 +5,12 @@ from collections.abc import Sized
 
 from fallback_ladder.router.request.attempt import Attempt
 from fallback_ladder.router.request.outbox import StreamOutbox
+from fallback_ladder.router.request.outgoing import engine_of
 from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.protocols.base import Json, read_object
 from fallback_ladder.rungs.protocols.generation import generation_of
 from fallback_ladder.rungs.protocols.joiner import Joiner
+from fallback_ladder.rungs.protocols.prefill import keep_the_rest
 from fallback_ladder.rungs.protocols.seam import Seam
 from fallback_ladder.rungs.protocols.sse import DONE, EventReader
 from fallback_ladder.rungs.transport.connection import Connection
@@ -25,6 +27,8 @@ async def fetch_whole(attempt: Attempt, response: Connection, start: bytes = b""
     if len(body) > MAX_ANSWER_BYTES:
         raise Failure(Kind.FAILED, f"the answer is larger than {MAX_ANSWER_BYTES // 2**20} MiB")
     answer, endpoint = attempt.request.protocol.read_answer(body), attempt.endpoint
+    if attempt.request.prefill:
+        keep_the_rest(attempt.request, answer, engine_of(endpoint).echoes_prefill)
     attempt.note_output()
     # A batch's count covers all its texts, so it cannot show that one was cut.
     if endpoint.traits.truncates and not attempt.request.batch_tokens and (context := endpoint.context_tokens):

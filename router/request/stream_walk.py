@@ -17,6 +17,8 @@ from fallback_ladder.router.request.terms import Terms
 from fallback_ladder.router.request.walk import Walk
 from fallback_ladder.rungs.protocols import resume
 from fallback_ladder.rungs.protocols.base import Json, Request
+from fallback_ladder.rungs.protocols.prefill import seam_after_prefill
+from fallback_ladder.rungs.protocols.seam import Seam
 from fallback_ladder.rungs.transport.failure import Failure
 
 
@@ -63,7 +65,7 @@ class StreamWalk(Walk):
         while True:
             self._stream.begin(source)
             self._events_before = self._transcript.events
-            relay = Relay(attempt, self._resumption.new_seam() if self._resumption else None, self._stream)
+            relay = Relay(attempt, self._new_seam(), self._stream)
             try:
                 with attempt:
                     await relay.run(await attempt.send(self.terms.tenant, self.terms.trace), self._open_requests)
@@ -78,6 +80,11 @@ class StreamWalk(Walk):
             finally:
                 self._reported = relay.joiner.usage
                 attempt.count(self._reported, relay.joiner.tokens)
+
+    def _new_seam(self) -> Seam | None:
+        if self._resumption:
+            return self._resumption.new_seam()
+        return seam_after_prefill(self.request) if self.request.prefill else None
 
     async def _recover(self, attempt: Attempt, failure: Failure) -> Outcome | None:
         if not self._transcript.events:

@@ -91,6 +91,7 @@ def need_of(request: Request, terms: Terms) -> Need:
         allowed=terms.allowed,
         conversation=request.conversation,
         batch_tokens=request.batch_tokens,
+        prefilled=bool(request.prefill),
     )
 
 

@@ -149,7 +149,8 @@ class Walk:
         if attempt := await self.slots.wait():
             return attempt
         if (static := ladder.static) and not fallbacks.is_too_long(search.placement.reasons):
-            if not (excluded := fallbacks.closed_to(search.need, static, ladder)):
+            starts_again = Reason.UNSUPPORTED if self.request.prefill else None
+            if not (excluded := fallbacks.closed_to(search.need, static, ladder) or starts_again):
                 answer = generation_of(self.request).fixed_answer(static.text, static.name, self.request.choices)
                 await self._send_prepared(answer, source_of(ladder, static.name, self.reasons))
                 return Outcome.STATIC

@@ -16,11 +16,16 @@ _GAUGES = Gauges(_RUNNING, _WAITING, _STEPS, *_PREFILL, *_DECODE)
 class LlamaCpp(SelfHosted):
     name = "llamacpp"
     traits = Traits(continues=True, slowest_prefill=100)
+    echoes_prefill = True
 
     async def describe(self, caller: Caller, listed: Description, entry: Any) -> Description:
         props = (await caller.find("/props")).json()
         context = count(dig(entry, "meta", "n_ctx")) or count(dig(props, "default_generation_settings", "n_ctx"))
         return replace(listed, context_tokens=context, slots=count(dig(props, "total_slots")))
+
+    async def count_tokens(self, caller: Caller, body: dict[str, Any]) -> int | None:
+        page = await caller.post(caller.server.api("/chat/completions/input_tokens"), body)
+        return count(dig(page.json(), "input_tokens"))
 
     async def load(self, caller: Caller) -> Load:
         found = _GAUGES.read((await caller.find("/metrics")).body)

@@ -20,6 +20,7 @@ class Engine:
     usage_options: tuple[str, ...] = ("include_usage",)  # the `stream_options` that make it report its counts
     text_lags_for_stop = False  # keeps back as much text as the longest stop string, whether or not that matches
     default_limits: Mapping[str, int] = {}  # by route, the token limit of a request that sets none
+    echoes_prefill = False  # a whole answer repeats the assistant message that it continues
     old_limit_name = False  # reads `max_tokens` but not `max_completion_tokens`
 
     async def describe(self, caller: Caller, listed: Description, entry: Any) -> Description:
@@ -40,6 +41,10 @@ class Engine:
 
     async def load(self, caller: Caller) -> Load:
         return Load()
+
+    async def count_tokens(self, caller: Caller, body: dict[str, Any]) -> int | None:
+        """The length of a chat body's prompt, if this kind of server can tell."""
+        return None
 
 
 class SelfHosted(Engine):

@@ -1,5 +1,7 @@
 from types import MappingProxyType
+from typing import Any
 
+from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.engines.facts import Load, Traits
 from fallback_ladder.rungs.engines.gauges import Gauges, highest, total, whole
 from fallback_ladder.rungs.engines.plain import SelfHosted
@@ -30,6 +32,9 @@ class Vllm(SelfHosted):
                 raise Failure(Kind.TIMEOUT, "the engine does not answer", failure.error) from None
             raise
         return True
+
+    async def count_tokens(self, caller: Caller, body: dict[str, Any]) -> int | None:
+        return count(dig((await caller.post(caller.server.root("/tokenize"), body)).json(), "count"))
 
     async def load(self, caller: Caller) -> Load:
         found = _GAUGES.read((await caller.find("/metrics")).body)

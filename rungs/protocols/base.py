@@ -32,6 +32,7 @@ class Request(Struct, frozen=True):
     features: frozenset[str] = frozenset()  # as a rung's `supports` names them
     conversation: int | None = None  # equal for every turn of one conversation
     batch_tokens: int | None = None  # to embed or rerank: all its texts, of which `prompt_tokens` is the longest
+    prefill: str = ""  # the start of the answer, as the client wrote it, which a server must continue
 
 
 class Protocol(ABC):

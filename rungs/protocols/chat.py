@@ -30,7 +30,7 @@ _OUTPUTS = {name: output for output, names in _FIELDS.items() for name in names}
 
 class Chat(Generation):
     route, prompt_field = "/chat/completions", "messages"
-    cache_identity = True  # as version 1 of the cache wrote it
+    cache_identity: bool | str = True  # as version 1 of the cache wrote it
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def read_prompt(self, body: Json) -> Prompt:

@@ -21,7 +21,7 @@ from fallback_ladder.rungs.protocols.seam import ContinuationSeam, RestartSeam, 
 from fallback_ladder.rungs.protocols.thinking import is_still_thinking
 from fallback_ladder.rungs.protocols.transcript import Transcript
 
-_END_TOKENS = 2  # an end-of-turn token or two, which a server counts and does not show
+END_TOKENS = 2  # an end-of-turn token or two, which a server counts and does not show
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,5 +80,5 @@ def plan(request: Request, transcript: Transcript, limit: int | None, dropped_ca
     rest = replace(request, body=protocol.extended(body, kept, reasoning), prompt_tokens=tokens, max_tokens=limit)
     tools = tool_calls.offered_names(body)
     needs_call = dropped_call or (bool(tools) and tool_calls.is_call_required(body))
-    seam = partial(ContinuationSeam, protocol, text, tools, needs_call, _END_TOKENS + longest_stop(body))
+    seam = partial(ContinuationSeam, protocol, text, tools, needs_call, END_TOKENS + longest_stop(body))
     return Resumption(rest, True, seam)

@@ -27,6 +27,10 @@ class Relay:
         """
         self._cut = events, {"close": lambda: None, "refuse": self.refuse, "silence": self.silence}[then]
 
+    def cut_before(self, text, then="close"):
+        """Break the next stream just before the first event that holds this text."""
+        self.cut_after(text.encode(), then)
+
     def refuse(self):
         """Close every connection and the port, as kill -9 does."""
         if self._listener:
@@ -69,6 +73,9 @@ class Relay:
         streaming, cut, events = False, None, 0
         with contextlib.suppress(OSError, EOFError):
             while not self._silent and (line := await server.readline()) and not self._silent:
+                if cut and isinstance(cut[0], bytes) and cut[0] in line:
+                    cut[1]()
+                    break
                 client.write(line)
                 if line.lower().startswith(b"content-type: text/event-stream"):
                     streaming, events, cut, self._cut = True, 0, self._cut, None

@@ -1,0 +1,209 @@
+"""What Responses and Messages share: an answer is a row of blocks, where chat has one message with several fields."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from fallback_ladder.router.dialects.base import Dialect
+from fallback_ladder.router.http.errors import ApiError
+from fallback_ladder.rungs.codec import count, dig, dumps, loads
+
+
+class Kind(Enum):
+    REASONING = auto()
+    TEXT = auto()
+    REFUSAL = auto()
+    CALL = auto()
+
+
+@dataclass(slots=True)
+class Block:
+    kind: Kind
+    index: int
+    pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
+    logprobs: list[Any] = field(default_factory=list)
+    name: str = ""
+    call_id: str = ""
+    is_complete: bool = False
+    is_open: bool = False
+    pieces_sent: int = 0
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """None unless the call's text is a whole JSON object."""
+        try:
+            value = loads(self.text.encode(errors="surrogatepass"))
+        except ValueError:
+            return None
+        return value if isinstance(value, dict) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    prompt: int
+    cached: int  # of the prompt's
+    answer: int
+    reasoning: int  # of the answer's
+
+    @classmethod
+    def of(cls, usage: Any) -> "Tokens":
+        prompt, answer = (count(dig(usage, name)) or 0 for name in ("prompt_tokens", "completion_tokens"))
+        cached = count(dig(usage, "prompt_tokens_details", "cached_tokens")) or 0
+        reasoning = count(dig(usage, "completion_tokens_details", "reasoning_tokens")) or 0
+        return cls(prompt, min(cached, prompt), answer, reasoning)
+
+
+class BlockDialect(Dialect, ABC):
+    """Sorts chat deltas into blocks, and has a subclass write each block's events.
+
+    - One block is open at a time. It opens before its deltas, and never opens again.
+    - Chat may interleave calls, so a call stays open until its arguments are whole. Later blocks wait for it.
+    - A whole answer goes through the same blocks, so it equals what its stream would add up to.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[Block] = []
+        self._model = ""
+        self._finish: dict[str, Any] = {}  # the choice that had the finish reason
+        self._label: dict[str, Any] = {}
+        self._ignored_tools: list[str] = []
+        self._calls: dict[Any, Block] = {}
+        self._closed = 0  # blocks
+        self._has_begun = False
+
+    def whole(self, answer: dict[str, Any]) -> dict[str, Any]:
+        choice = answer["choices"][0]
+        message = choice.get("message") or {}
+        calls = [call | {"index": at} for at, call in enumerate(message.get("tool_calls") or [])]
+        self._take(message | {"tool_calls": calls}, choice)
+        self._take_finish(answer, choice)
+        return self._whole(answer.get("usage"))
+
+    def events(self, chunks: list[dict[str, Any]]) -> bytes:
+        if not chunks:
+            return b""
+        if not self._has_begun:
+            self._take_model(chunks[0])
+        for chunk in chunks:
+            for choice in chunk.get("choices") or ():
+                self._take(choice["delta"], choice)
+                if choice.get("finish_reason"):
+                    self._take_finish(chunk, choice)
+        return self._begin() + self._flush()
+
+    @abstractmethod
+    def _whole(self, usage: Any) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _opening(self) -> bytes: ...
+
+    @abstractmethod
+    def _open(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def _delta(self, block: Block, text: str) -> bytes: ...
+
+    @abstractmethod
+    def _close(self, block: Block) -> bytes: ...
+
+    def _begin(self) -> bytes:
+        if self._has_begun:
+            return b""
+        self._has_begun = True
+        return self._opening()
+
+    def _ladder(self) -> dict[str, Any]:
+        ignored = ",".join(dict.fromkeys(self._ignored_tools))
+        return self._label | ({"ignored_tools": ignored} if ignored else {})
+
+    def _take(self, delta: dict[str, Any], choice: dict[str, Any]) -> None:
+        if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
+            self._append(Kind.REASONING, reasoning)
+        if text := delta.get("content"):
+            block = self._append(Kind.TEXT, text)
+            if (logprobs := choice.get("logprobs")) and isinstance(tokens := dig(logprobs, "content"), list):
+                block.logprobs += tokens
+        if refusal := delta.get("refusal"):
+            self._append(Kind.REFUSAL, refusal)
+        for call in delta.get("tool_calls") or ():
+            self._take_call(call)
+
+    def _append(self, kind: Kind, text: Any) -> Block:
+        if not isinstance(text, str):
+            raise _untranslatable("content that is not text")
+        block = self._blocks[-1] if self._blocks and self._blocks[-1].kind is kind else self._add(kind)
+        block.pieces.append(text)
+        return block
+
+    def _add(self, kind: Kind) -> Block:
+        if self._blocks and self._blocks[-1].kind is not Kind.CALL:
+            self._blocks[-1].is_complete = True
+        self._blocks.append(block := Block(kind, len(self._blocks)))
+        return block
+
+    def _take_call(self, call: dict[str, Any]) -> None:
+        if (block := self._calls.get(call["index"])) is None:
+            block = self._calls[call["index"]] = self._add(Kind.CALL)
+            block.call_id = new_id("call")
+        if not block.is_open:
+            block.call_id = str(call.get("id") or block.call_id)
+            block.name = str(dig(call, "function", "name") or block.name)
+        if arguments := dig(call, "function", "arguments"):
+            text = arguments if isinstance(arguments, str) else dumps(arguments).decode()
+            if not block.is_complete:
+                block.pieces.append(text)
+            elif not text.isspace():
+                raise _untranslatable("more of a tool call after the end of its arguments")
+
+    def _take_finish(self, holder: dict[str, Any], choice: dict[str, Any]) -> None:
+        self._take_model(holder)
+        self._finish, self._label = choice, holder.get("ladder") or {}
+        for block in self._blocks:
+            block.is_complete = True
+
+    def _take_model(self, holder: dict[str, Any]) -> None:
+        self._model = str(holder.get("model") or self._model)
+
+    def _flush(self) -> bytes:
+        events = []
+        while self._closed < len(self._blocks):
+            block = self._blocks[self._closed]
+            if block.kind is Kind.CALL and not block.is_complete:
+                if not block.name:
+                    break
+                is_followed = block is not self._blocks[-1]
+                block.is_complete = is_followed and _may_end_object(block.pieces) and block.arguments is not None
+            if not block.is_open:
+                events.append(self._open(block))
+                block.is_open = True
+            if text := "".join(block.pieces[block.pieces_sent :]):
+                events.append(self._delta(block, text))
+                block.pieces_sent = len(block.pieces)
+            if not block.is_complete:
+                break
+            events.append(self._close(block))
+            self._closed += 1
+        return b"".join(events)
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{os.urandom(12).hex()}"
+
+
+def event(kind: str, /, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), dumps({"type": kind, **fields}))
+
+
+def _may_end_object(pieces: list[str]) -> bool:
+    """Saves parsing long arguments again for each token."""
+    return bool(pieces) and pieces[-1].rstrip()[-1:] in ("}", "")
+
+
+def _untranslatable(what: str) -> ApiError:
+    return ApiError(502, "untranslatable_answer", f"The model's server sent {what}, which this API cannot carry.")

@@ -1,0 +1,131 @@
+"""Build a chat body that any chat template can render, so that a conversation can move between any two rungs."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from fallback_ladder.router.dialects.fields import Fields
+from fallback_ladder.rungs.codec import dumps
+
+Part = dict[str, Any]
+_NO_COUNTERPART = {"functions": "Use `tools`.", "modalities": "Only text can be returned."}
+
+
+class History:
+    """Chat messages, in the form that the strictest templates demand.
+
+    - There is one system message, and it is first. A later one becomes user text, where it stood.
+    - No message is empty, and the user and the assistant never speak twice in a row.
+    - Tool results come straight after the message that holds their calls, and hold only text.
+    """
+
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+        self._call_ids: set[str] = set()
+
+    def system(self, parts: list[Part]) -> None:
+        self._add("user" if any(turn.role != "system" for turn in self._turns[:2]) else "system", parts)
+
+    def user(self, parts: list[Part]) -> None:
+        self._add("user", parts)
+
+    def assistant(self, parts: list[Part]) -> None:
+        self._add("assistant", parts)
+
+    def reasoning(self, text: str) -> None:
+        if text:
+            self._turn("assistant").reasoning.append(text)
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        self._call_ids.add(call_id)
+        function = {"name": name, "arguments": arguments or "{}"}
+        self._turn("assistant").calls.append({"id": call_id, "type": "function", "function": function})
+
+    def result(self, holder: Fields, id_field: str, parts: list[Part]) -> None:
+        if (call_id := holder.need(id_field, str)) not in self._call_ids:
+            raise holder.refusal(
+                id_field, "matches no earlier call. Nothing is stored, so send the whole conversation."
+            )
+        turn = _Turn("tool", call_id)
+        turn.parts = [part for part in parts if part["type"] == "text"]
+        is_late = len(self._turns) > 1 and self._turns[-1].role == "user" and self._turns[-2].awaits_results
+        self._turns.insert(len(self._turns) - is_late, turn)
+        self.user([part for part in parts if part["type"] != "text"])
+
+    def messages(self) -> list[dict[str, Any]]:
+        return [turn.message() for turn in self._turns if not turn.is_empty]
+
+    def _add(self, role: str, parts: list[Part]) -> None:
+        if parts := [part for part in parts if part.get("text") != ""]:
+            self._turn(role).parts += parts
+
+    def _turn(self, role: str) -> "_Turn":
+        if self._turns and self._turns[-1].role != role and self._turns[-1].is_empty:
+            self._turns.pop()
+        if not self._turns or self._turns[-1].role != role:
+            self._turns.append(_Turn(role))
+        return self._turns[-1]
+
+
+class _Turn:
+    def __init__(self, role: str, call_id: str | None = None) -> None:
+        self.role, self.call_id = role, call_id
+        self.parts: list[Part] = []
+        self.reasoning: list[str] = []
+        self.calls: list[dict[str, Any]] = []
+
+    @property
+    def awaits_results(self) -> bool:
+        return bool(self.calls) or self.role == "tool"
+
+    @property
+    def is_empty(self) -> bool:
+        """Reasoning that led to nothing counts as empty."""
+        return not (self.parts or self.awaits_results)
+
+    def message(self) -> dict[str, Any]:
+        is_text = all(part["type"] == "text" for part in self.parts)
+        return present(
+            role=self.role,
+            content="\n".join(part["text"] for part in self.parts) if is_text else self.parts,
+            reasoning_content="\n".join(self.reasoning) or None,  # the one spelling that every engine reads
+            tool_calls=self.calls or None,
+            tool_call_id=self.call_id,
+        )
+
+
+def other_fields(body: Fields, known: Collection[str], refused: Mapping[str, str]) -> dict[str, Any]:
+    """The fields that pass into the chat body as they are. `refused` gives the fix for each that cannot be served."""
+    for name, fix in {**_NO_COUNTERPART, **refused}.items():
+        if body.raw.get(name):
+            raise body.refusal(name, f"is not served by this router. {fix}")
+    if body.raw.get("n") not in (None, 1):
+        raise body.refusal("n", "must be 1, since this API has room for one answer.")
+    passed = {name: value for name, value in body.raw.items() if name not in known and name not in refused}
+    passed.pop("stream_options", None)
+    return passed | ({"stream_options": {"include_usage": True}} if body.get("stream", bool) else {})
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str, detail: str | None = None) -> Part:
+    return {"type": "image_url", "image_url": present(url=url, detail=detail if detail in ("low", "high") else None)}
+
+
+def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> dict[str, Any]:
+    parameters = parameters or {"type": "object", "properties": {}}
+    function = present(name=name, description=description or None, parameters=parameters, strict=strict or None)
+    return {"type": "function", "function": function}
+
+
+def named_choice(name: str) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name}}
+
+
+def json_text(value: Any) -> str:
+    return dumps(value).decode()
