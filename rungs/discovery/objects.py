@@ -16,12 +16,11 @@ ACCELERATOR_LABELS = (
     "karpenter.k8s.aws/instance-gpu-name",
     "nvidia.com/gpu.product",
 )
-# A cordon is not among them: a cordoned node may serve for days.
+# A cordoned node may serve for days. `karpenter.sh/disrupted` and `autoscaling.gke.io/defrag-candidate` go on before a
+# replacement is tried, and come off if none is found, so in a stockout they mark the only node there is.
 _LEAVING_TAINTS = {
     "cloud.google.com/impending-node-termination": "is about to be terminated",
-    "karpenter.sh/disrupted": "is being removed by Karpenter",
     "ToBeDeletedByClusterAutoscaler": "is being removed by the autoscaler",
-    "autoscaling.gke.io/defrag-candidate": "is being migrated",
 }
 _STARTING = ("ContainerCreating", "PodInitializing")
 

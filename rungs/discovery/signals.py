@@ -29,10 +29,10 @@ _SCALE_UP_WORDS = {
     QUOTA: "quota exceeded",
     STOCKOUT: "out of resources|reservation capacity exceeded",
 }
-# Karpenter files an exhausted EC2 quota, and a full subnet, under insufficient capacity too.
+# Karpenter files an exhausted EC2 quota, a full subnet and a type that a zone lacks under insufficient capacity too.
 _FLEET_ERRORS = {
-    MISCONFIGURATION: "InsufficientFreeAddressesInSubnet",
-    QUOTA: "VcpuLimitExceeded|MaxSpotInstanceCountExceeded",
+    MISCONFIGURATION: r"InsufficientFreeAddressesInSubnet|\bUnsupported\b",
+    QUOTA: "VcpuLimitExceeded|MaxSpotInstanceCountExceeded|MaxFleetCountExceeded",
 }
 _POOL_LIMIT = re.compile(r"(exceed limits|limits have been exhausted) for nodepool")
 _CLASS_FAULTS = {

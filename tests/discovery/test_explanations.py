@@ -134,6 +134,20 @@ def test_an_event_gives_a_cause_only_when_it_is_unambiguous(reason, message, cau
     assert message[:60] in explanation
 
 
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("InsufficientInstanceCapacity", "stockout"),
+        ("MaxFleetCountExceeded", "quota"),
+        ("Unsupported: p5.48xlarge is not supported in your requested Availability Zone", "misconfiguration"),
+    ],
+)
+def test_only_a_lack_of_machines_on_ec2_is_a_stockout(error, cause):
+    message = f"creating instance, insufficient capacity, with fleet error(s), {error}"
+    event = {"involvedObject": {"name": "h100-x7k2q"}, "message": message, "lastTimestamp": stamp()}
+    assert verdict(signals.of_pools([{"metadata": {"name": "h100"}}], [event], time.time()))[0] == cause
+
+
 def test_the_newest_event_counts_and_an_old_one_does_not():
     quota, stockout = scale_up("GCE quota exceeded"), scale_up("GCE out of resources")
     assert from_events(("FailedScaleUp", stockout, 10), ("FailedScaleUp", quota, 600))[0] == "stockout"

@@ -60,19 +60,19 @@ async def test_a_pod_marked_for_disruption_drains(stage, following):
     assert "TerminationByKubelet" in (await following().until(is_leaving)).members[0].leaving
 
 
-async def test_a_pod_drains_while_its_node_is_about_to_go(stage, following):
+async def test_a_pod_drains_while_its_node_is_about_to_go_but_not_while_that_is_only_considered(stage, following):
     node = stage.node()
     stage.pod("a", "10.0.0.1", node)
     rung = following()
-    for taint in (
+    candidate = (
         "karpenter.sh/disrupted",
-        "ToBeDeletedByClusterAutoscaler",
         "autoscaling.gke.io/defrag-candidate",
-        "cloud.google.com/impending-node-termination",
-    ):
+        "DeletionCandidateOfClusterAutoscaler",
+    )
+    for taint in ("ToBeDeletedByClusterAutoscaler", "cloud.google.com/impending-node-termination"):
         stage.taint(node, taint)
         assert node in (await rung.until(is_leaving)).members[0].leaving
-        stage.taint(node, "node.kubernetes.io/unschedulable", "DeletionCandidateOfClusterAutoscaler")
+        stage.taint(node, "node.kubernetes.io/unschedulable", *candidate)
         await rung.until(lambda found: found.members and not is_leaving(found))
 
 
