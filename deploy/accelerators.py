@@ -1,7 +1,11 @@
 """Which machines carry which accelerators, on GKE and on EC2."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from fallback_ladder.rungs.config.nodes import Nodes
 
 
 @dataclass(frozen=True)
@@ -83,3 +87,18 @@ TPU_TOPOLOGIES: dict[str, tuple[str, ...]] = {
     "tpu-v5p-slice": ("2x2x1",),
     "tpu-v6e-slice": ("1x1", "2x2", "2x4"),
 }
+
+MEMORY_GB = {
+    **dict.fromkeys(("nvidia-h100-80gb", "nvidia-h100-mega-80gb", "nvidia-a100-80gb"), 80),
+    "nvidia-tesla-a100": 40,
+    "nvidia-l4": 24,
+    "tpu-v5-lite-podslice": 16,
+    "tpu-v5p-slice": 95,
+    "tpu-v6e-slice": 32,
+}
+
+
+def accelerators_per_pod(nodes: Nodes) -> int:
+    if nodes.topology and re.fullmatch(r"\d(x\d){1,2}", nodes.topology, re.ASCII):
+        return math.prod(int(side) for side in nodes.topology.split("x"))
+    return nodes.count or 1

@@ -35,6 +35,7 @@ class CheckResult:
     detail: str
     context_tokens: int | None = None
     vectors: Vectors | None = None  # its canary's, if it embeds
+    warning: str | None = None
 
 
 async def survey(settings: Settings) -> dict[tuple[str, str], list[CheckResult]]:
@@ -178,4 +179,21 @@ async def _cache(rung: CacheRung, ladder: str) -> CheckResult:
         return CheckResult("failed", str(error))
     finally:
         await cache.close()
-    return CheckResult("ok", f"{shown_url(rung.url.get_secret_value()) if rung.url else path}: readable")
+    if not rung.url:
+        return CheckResult("ok", f"{path}: readable")
+    url = rung.url.get_secret_value()
+    return CheckResult("ok", f"{shown_url(url)}: readable", warning=await _eviction_warning(url, ladder))
+
+
+async def _eviction_warning(url: str, ladder: str) -> str | None:
+    from fallback_ladder.rungs.cache.redis import RedisStore  # slow to import
+
+    store = RedisStore(url, ladder)
+    try:
+        policy = await store.eviction_policy()
+    except CacheError:  # an account may lack the right to ask
+        return None
+    finally:
+        await store.close()
+    harm = "so it drops this ladder's whole cache when it is full"
+    return policy and f"the server evicts by {policy}, {harm}; set its maxmemory-policy to noeviction"

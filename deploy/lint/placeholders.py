@@ -2,7 +2,7 @@
 
 import re
 
-_PLACEHOLDER = re.compile(r"\$\{[^{}]*\}|\$\(\w+\)|\$[A-Z_]{2}\w*|\{\{[^{}]*\}\}|<[A-Za-z][^<>]*>|(?<!\S)\S+ \| \S+")
+_PLACEHOLDER = re.compile(r"\$\{[^{}]*\}|\$\(\w+\)|\$[A-Za-z_]\w*|\{\{[^{}]*\}\}|<[A-Za-z][^<>]*>|(?<!\S)\S+ \| \S+")
 
 
 def placeholder_in(text: str) -> str | None:

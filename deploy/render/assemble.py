@@ -4,10 +4,11 @@ import json
 from dataclasses import dataclass
 from functools import partial
 
-from fallback_ladder.deploy.render import cache, gke, karpenter, scaling
+from fallback_ladder.deploy.advice import impossible_counts, server_warnings
+from fallback_ladder.deploy.render import cache, gke, karpenter, monitoring, scaling
 from fallback_ladder.deploy.render.access import router_access, watched_namespaces
 from fallback_ladder.deploy.render.ladder_file import rewritten
-from fallback_ladder.deploy.render.objects import INSTANCE, MANAGED_BY, PART, Object, make
+from fallback_ladder.deploy.render.objects import INSTANCE, MANAGED_BY, PART, Object, make, priority_class
 from fallback_ladder.deploy.render.options import Options, Part
 from fallback_ladder.deploy.render.plan import Workload, plan
 from fallback_ladder.deploy.render.pods import mounts, read_overlay
@@ -31,7 +32,7 @@ class Rendered:
 
 def render(source: Source, options: Options) -> Rendered:
     """Raises ConfigError."""
-    settings = source.settings(secrets=False, rules=[exposure] if options.wants("router") else [])
+    settings = source.settings(secrets=False, rules=[impossible_counts, *[exposure] * options.wants("router")])
     document = parse_document(source.text, source.name)
     report = Report(document)
     refuse_literals(document.data, report)
@@ -46,6 +47,8 @@ def render(source: Source, options: Options) -> Rendered:
     if options.wants("router"):
         parts["router"] = _router(site, document.data, workloads)
     _note_prerequisites(site)
+    for finding in server_warnings(settings):
+        report.note(*finding)
     report.raise_mistakes()
     objects = [_labelled(one, site, {PART: part}) for part, members in parts.items() for one in members]
     objects = [*(_labelled(one, site, {}) for one in _namespaces(site, objects)), *objects]
@@ -67,7 +70,8 @@ def _servers(site: Site) -> list[Object]:
     objects = []
     for workload in site.workloads:
         objects += [*model_servers(workload, site), *scaling.scaled_object(workload, site)]
-    return [*objects, *cache.valkey(site), *scaling.server_monitors(site)]
+    objects += [*cache.cache_server(site), *monitoring.server_monitors(site)]
+    return _after_their_class(priority_class(site.servers_name, 100_000, "Model servers and their cache."), objects)
 
 
 def _router(site: Site, written: Object, workloads: list[Workload]) -> list[Object]:
@@ -81,7 +85,16 @@ def _router(site: Site, written: Object, workloads: list[Workload]) -> list[Obje
         report.note(("deploy", "secret"), message)
     namespaces = watched_namespaces(site, workloads)
     pods = RouterPods(site, references, overlay, reads_api=bool(namespaces))
-    return [*router_access(site, namespaces), *pods.objects(text), *scaling.router_monitor(site)]
+    objects = [*router_access(site, namespaces), *pods.objects(text)]
+    objects += [*monitoring.router_monitor(site), *monitoring.alert_rules(site)]
+    return _after_their_class(priority_class(site.router_name, 200_000, "The router, above its servers."), objects)
+
+
+def _after_their_class(priority: Object, objects: list[Object]) -> list[Object]:
+    """It is left out where `pod:` gives every pod another class."""
+    pods = [one["spec"]["template"]["spec"] for one in objects if one["kind"] == "Deployment"]
+    is_used = any(pod.get("priorityClassName") == priority["metadata"]["name"] for pod in pods)
+    return [priority, *objects] if is_used else objects
 
 
 def _namespaces(site: Site, objects: list[Object]) -> list[Object]:

@@ -1,11 +1,18 @@
 """Where one rung's nodes come from on the chosen cloud, and what the cloud cannot offer."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-from fallback_ladder.deploy.accelerators import EC2_MACHINES, GKE_MACHINES, GPUS, TPU_TOPOLOGIES, Machine
+from fallback_ladder.deploy.accelerators import (
+    EC2_MACHINES,
+    GKE_MACHINES,
+    GPUS,
+    TPU_TOPOLOGIES,
+    Machine,
+    accelerators_per_pod,
+)
+from fallback_ladder.deploy.render.disk import disk_for
 from fallback_ladder.deploy.render.options import Target
 from fallback_ladder.deploy.render.report import Report
 from fallback_ladder.rungs.config import suggest
@@ -33,13 +40,9 @@ def hardware_of(accelerator: str | None) -> Hardware:
     return "cpu" if accelerator is None else "tpu" if accelerator.startswith("tpu") else "gpu"
 
 
-def accelerators_per_pod(nodes: Nodes) -> int:
-    if nodes.topology and re.fullmatch(r"\d(x\d){1,2}", nodes.topology, re.ASCII):
-        return math.prod(int(side) for side in nodes.topology.split("x"))
-    return nodes.count or 1
-
-
-def capacity_of(name: str, nodes: Nodes, target: Target, path: FieldPath, report: Report) -> Capacity | None:
+def capacity_of(
+    name: str, nodes: Nodes, pod_disk: int, target: Target, path: FieldPath, report: Report
+) -> Capacity | None:
     """None if the cloud has no such hardware. `path` is the `nodes:` section's."""
     hardware = hardware_of(nodes.accelerator)
     _check_shape(nodes, hardware, path, report)
@@ -58,7 +61,8 @@ def capacity_of(name: str, nodes: Nodes, target: Target, path: FieldPath, report
         if not machine.on_demand and {"on_demand", "reservation"} & set(sources):
             message = f"Google may offer {machine.name} only as Spot or flex-start"
             report.note((*path, "sources"), message, "keep to those sources, or set `machine_types: a3-highgpu-8g`")
-    disk_gb = nodes.disk_gb or (50 if hardware == "cpu" else 300)
+    pods = max([1, *(machine.gpus // accelerators_per_pod(nodes) for machine in machines or ())])
+    disk_gb = nodes.disk_gb or disk_for(pods * pod_disk, least=50 if hardware == "cpu" else 300)
     return Capacity(name, nodes.accelerator, machines or (), sources, disk_gb, zones, reservations, nodes.topology)
 
 

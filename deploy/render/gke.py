@@ -36,7 +36,7 @@ def workload_class(workload: Workload) -> Object:
 
 
 def router_class(name: str) -> Object:
-    """One rule and no migration, since moving Ray's head pod restarts the whole router."""
+    """One rule and no migration, since the router gains nothing by moving."""
     rule = {"machineFamily": "n2", "minCores": 4, "spot": False}
     return _compute_class(name, [rule], Nodes(active_migration=False), {"consolidationThreshold": _IDLE_PERCENT})
 

@@ -12,6 +12,7 @@ from fallback_ladder.rungs.config.nodes import CapacitySource, Deploy, Nodes
 SPOT_NOTICE_SECONDS = 100  # of the 120 s notice, less the time that Karpenter takes to act on it
 _CAPACITY_TYPES = {"reservation": "reserved", "on_demand": "on-demand", "spot": "spot"}
 _AWS = "karpenter.k8s.aws"
+_GPU = "nvidia.com/gpu"
 _ROUTER_NODE_CORES = 16  # room for a router pod that is made much larger
 
 
@@ -27,7 +28,7 @@ def pool_name(capacity: Capacity, source: CapacitySource) -> str:
 def workload_nodes(workload: Workload, deploy: Deploy) -> Iterator[Object]:
     offers = [(capacity, source) for capacity in workload.capacities for source in capacity.sources]
     step = max(1, min(10, 99 // len(offers)))
-    taints = [_taint("nvidia.com/gpu", "true")] if workload.hardware == "gpu" else []
+    taints = [_taint(_GPU, "true")] if workload.hardware == "gpu" else []
     for capacity in workload.capacities:
         yield _node_class(capacity, deploy)
     for index, (capacity, source) in enumerate(offers):
@@ -42,7 +43,7 @@ def router_capacity(name: str) -> Capacity:
 
 def router_nodes(name: str, deploy: Deploy) -> list[Object]:
     capacity = router_capacity(name)
-    pods = 2 * (deploy.router.replicas + 1) + 1  # an upgrade runs two Ray clusters, and there is the cache
+    pods = 2 * (deploy.router.replicas + 1) + 2  # an upgrade runs two Ray clusters, beside the two Valkeys
     machines = _requirements(capacity, "on_demand", _ROUTER_NODE_CORES)
     pool = _pool(name, name, machines, [], Nodes(), {"cpu": pods * _ROUTER_NODE_CORES})
     return [_node_class(capacity, deploy), _node_pool(pool_name(capacity, "on_demand"), pool, weight=100)]
@@ -91,6 +92,8 @@ def _requirements(capacity: Capacity, source: CapacitySource, cores: int) -> lis
 def _pool(
     label: str, node_class: str, requirements: list[Object], taints: list[Object], nodes: Nodes, limits: dict[str, int]
 ) -> Object:
+    # NVIDIA's chart puts its device plugin only on nodes with this label, which EKS's images add only from 1.35.
+    has_gpus = {f"{_GPU}.present": "true"} if _GPU in limits else {}
     node = {
         "nodeClassRef": {"group": _AWS, "kind": "EC2NodeClass", "name": node_class},
         "requirements": requirements,
@@ -99,7 +102,7 @@ def _pool(
         "terminationGracePeriod": "24h",
     }
     return {
-        "template": {"metadata": {"labels": {RUNG: label}}, "spec": node},
+        "template": {"metadata": {"labels": {RUNG: label} | has_gpus}, "spec": node},
         "limits": {resource: str(most) for resource, most in limits.items()},
         "disruption": {
             "consolidationPolicy": "WhenEmpty",  # anything more would trade on-demand for Spot, against the weights

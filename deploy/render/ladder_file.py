@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+from fallback_ladder.deploy.advice import lacks_tool_parser
 from fallback_ladder.deploy.render.cache import cache_url, rendered_caches
 from fallback_ladder.deploy.render.objects import Object
 from fallback_ladder.deploy.render.options import Target
@@ -31,7 +32,7 @@ def rewritten(
 ) -> str:
     """`written` is the file with nothing expanded. `is_mounted` tells a file that the user mounts in the pods."""
     replaced = {
-        member.path: _discovered(one, member, target, settings.ladders[one.ladder].task == "embed", report)
+        member.path: _discovered(one, member, target, settings.ladders[one.ladder].task, report)
         for one in workloads
         for member in one.members
     }
@@ -55,7 +56,7 @@ def rewritten(
     return _HEADER + ladder_yaml(convert(_without(written, "deploy"), ()))
 
 
-def _discovered(workload: Workload, member: Member, target: Target, embeds: bool, report: Report) -> Object:
+def _discovered(workload: Workload, member: Member, target: Target, task: str, report: Report) -> Object:
     rung, shared = member.rung, workload.rung
     own = rung.discover if isinstance(rung, ServerRung) else None
     if "url" in member.written or (own and not own.selector):
@@ -72,7 +73,7 @@ def _discovered(workload: Workload, member: Member, target: Target, embeds: bool
         discover["accelerator"] = _fixed(own.accelerator)
     # What the servers were rendered with must not change with the router's environment.
     fields = _without(member.written, *_RENDERED_AWAY, "model") | {"name": _fixed(rung.name), "discover": discover}
-    if shared.model and (embeds or not (workload.hardware == "cpu" and shared.model.startswith("/"))):
+    if shared.model and (task == "embed" or not (workload.hardware == "cpu" and shared.model.startswith("/"))):
         fields["model"] = _fixed(shared.model)  # a CPU model on disk goes by its file's name, which the server lists
     if shared.context_tokens:
         fields["context_tokens"] = shared.context_tokens
@@ -80,6 +81,8 @@ def _discovered(workload: Workload, member: Member, target: Target, embeds: bool
         fields["api_key"] = workload.written_key
     if isinstance(rung, LocalRung):
         fields |= {"cpu": True, "supports": [Bare(feature) for feature in sorted(rung.supports)]}
+    elif task == "generate" and "supports" not in rung.model_fields_set and lacks_tool_parser(workload.nodes):
+        fields["supports"] = [Bare(feature) for feature in sorted(rung.supports - {"tools"})]
     return fields
 
 

@@ -14,7 +14,10 @@ PART = "fallback-ladder/part"
 RUNG = "fallback-ladder/rung"
 COMPUTE_CLASS = "cloud.google.com/compute-class"
 RBAC = "rbac.authorization.k8s.io"
+HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 PORT = 8000
+# A new pod is ready before an old one goes. With no machine to be had, the rollout waits and the old pods serve.
+SURGE = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
 LONGEST_NAME = 50  # leaves room for "-reservation" after it, or KEDA's "keda-hpa-" before it, within 63
 
 
@@ -67,19 +70,21 @@ def unprivileged(user: int | None) -> Object:
     return context
 
 
-def spread_over_nodes(labels: Mapping[str, str]) -> list[Object]:
-    return [
-        {
-            "maxSkew": 1,
-            "topologyKey": "kubernetes.io/hostname",
-            "whenUnsatisfiable": "ScheduleAnyway",
-            "labelSelector": {"matchLabels": dict(labels)},
-        }
-    ]
+def spread(labels: Mapping[str, str], over: str, *, required: bool = False) -> Object:
+    """`over` is HOST or ZONE. An autoscaler adds a second node only for a spread that is required."""
+    constraint = {
+        "maxSkew": 1,
+        "topologyKey": over,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": dict(labels)},
+        "matchLabelKeys": ["pod-template-hash", "ray.io/cluster", "ray.io/node-type"],  # old pods and heads apart
+    }
+    strictly = {"whenUnsatisfiable": "DoNotSchedule", "minDomains": 2, "nodeTaintsPolicy": "Honor"}
+    return constraint | strictly if required else constraint
 
 
-def rolling(*, surge: bool) -> Object:
-    return {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": int(surge), "maxUnavailable": int(not surge)}}
+def priority_class(name: str, value: int, description: str) -> Object:
+    return make("scheduling.k8s.io/v1", "PriorityClass", name, value=value, description=description)
 
 
 def deployment(name: str, namespace: str, selector: Mapping[str, str], template: Object, **spec: Any) -> Object:

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fallback_ladder.deploy.accelerators import GPUS
-from fallback_ladder.deploy.render.capacity import Capacity, Hardware, accelerators_per_pod, capacity_of, hardware_of
+from fallback_ladder.deploy.accelerators import GPUS, accelerators_per_pod
+from fallback_ladder.deploy.render import disk
+from fallback_ladder.deploy.render.capacity import Capacity, Hardware, capacity_of, hardware_of
 from fallback_ladder.deploy.render.objects import COMPONENT, INSTANCE, PORT, RUNG, Object, object_name
 from fallback_ladder.deploy.render.options import Target
-from fallback_ladder.deploy.render.pods import read_overlay
+from fallback_ladder.deploy.render.pods import SERVER, read_overlay
 from fallback_ladder.deploy.render.report import Report
 from fallback_ladder.rungs.config import LocalRung, ServerRung, Settings
-from fallback_ladder.rungs.config.nodes import Nodes
+from fallback_ladder.rungs.config.nodes import CapacitySource, Nodes
 from fallback_ladder.rungs.config.problems import FieldPath
 
-SERVER = "server"  # the container's name
 # What describes the one class or the one Deployment of a group. The other fields are each rung's own.
 _SHARED_NODES = (
     *("count", "image", "args", "pod", "annotations", "replicas", "requests_per_replica", "cooldown_seconds"),
@@ -41,6 +41,7 @@ class Workload:
     nodes: Nodes  # likewise
     written_key: str | None
     overlay: Object
+    disk: int  # the GiB that one pod asks of its node
     namespace: str
     selector: dict[str, str]  # how the router finds the pods
     port: int
@@ -70,8 +71,8 @@ class Workload:
         return {RUNG: self.name}
 
     @property
-    def uses_spot(self) -> bool:
-        return any("spot" in capacity.sources for capacity in self.capacities)
+    def sources(self) -> set[CapacitySource]:
+        return {source for capacity in self.capacities for source in capacity.sources}
 
     def pod_labels(self, instance: str) -> dict[str, str]:
         return {INSTANCE: instance, COMPONENT: SERVER} | self.selector | self.own_label
@@ -132,11 +133,20 @@ def _workload(settings: Settings, ladder: str, members: list[Member], target: Ta
     shared = _agreed([(member.path, member.nodes) for member in members], ("nodes",), _SHARED_NODES, report)
     rung = first.rung.model_copy(update=_agreed([(m.path, m.rung) for m in members], (), _SHARED_RUNG, report))
     nodes = first.nodes.model_copy(update=shared)
+    with_pod = next((member for member in members if member.nodes.pod), first)
+    overlay = read_overlay(nodes, SERVER, (*with_pod.path, "nodes"), report)
+    each_own = [member.nodes.model_copy(update=shared) for member in members]
+    stated = disk.stated_need(rung.model or "", nodes, overlay)
+    need = disk.largest_need(each_own) if stated is None else stated
     capacities = []
-    for member in members:
-        own_name, own = object_name(prefix, ladder, member.rung.name), member.nodes.model_copy(update=shared)
-        if capacity := capacity_of(own_name, own, target, (*member.path, "nodes"), report):
+    for member, own in zip(members, each_own, strict=True):
+        own_name, here = object_name(prefix, ladder, member.rung.name), (*member.path, "nodes")
+        if capacity := capacity_of(own_name, own, need, target, here, report):
             capacities.append(capacity)
+            has_ssds = any(machine.local_ssds for machine in capacity.machines)
+            if stated and stated > disk.room_on(capacity.disk_gb) and not has_ssds:
+                message = f"may be too small for a pod's {stated} GB of weights"
+                report.note((*here, "disk_gb"), message, "delete it, so that the disk follows the model")
     if nodes.group:
         _check_distinguishable(members, target, report)
     found = [(m.path, m.rung.discover) for m in members if isinstance(m.rung, ServerRung) and m.rung.discover]
@@ -144,7 +154,6 @@ def _workload(settings: Settings, ladder: str, members: list[Member], target: Ta
     where = _agreed(by_label, ("discover",), ("selector", "namespace", "port"), report)
     if where.get("selector", {}).get(RUNG, name) != name:
         report.refuse((*first.path, "discover", "selector"), f"{RUNG} is {name} on these pods", "delete `discover`")
-    with_pod = next((member for member in members if member.nodes.pod), first)
     return Workload(
         name=name,
         ladder=ladder,
@@ -153,7 +162,8 @@ def _workload(settings: Settings, ladder: str, members: list[Member], target: Ta
         rung=rung,
         nodes=nodes,
         written_key=next((m.written["api_key"] for m in members if m.written.get("api_key")), None),
-        overlay=read_overlay(nodes, SERVER, (*with_pod.path, "nodes"), report),
+        overlay=overlay,
+        disk=min([need, *(disk.room_on(capacity.disk_gb) for capacity in capacities)]),  # more would stay Pending
         namespace=where.get("namespace") or settings.deploy.namespace,
         selector=where.get("selector", {RUNG: name}),
         port=where.get("port", PORT),

@@ -11,6 +11,7 @@ from fallback_ladder.rungs.config.document import Bare
 from fallback_ladder.rungs.config.nodes import Pods
 from fallback_ladder.rungs.config.problems import FieldPath
 
+SERVER = "server"  # the name of a model server's container
 _MERGED_BY = dict.fromkeys(("containers", "initContainers", "env", "volumes", "ports"), "name") | {
     "volumeMounts": "mountPath"
 }

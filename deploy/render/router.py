@@ -1,10 +1,13 @@
 """The router's pods, as a KubeRay RayService or a plain Deployment."""
 
+import hashlib
+import json
 import math
 
 from fallback_ladder.deploy.render import objects
 from fallback_ladder.deploy.render.objects import PORT, Object, http_probe, make
 from fallback_ladder.deploy.render.pods import pod_template
+from fallback_ladder.deploy.render.ray_store import fault_tolerance, ray_store
 from fallback_ladder.deploy.render.secrets import FOLDER, References
 from fallback_ladder.deploy.render.site import IMAGE_USER, Site
 from fallback_ladder.deploy.render.text import to_yaml
@@ -45,7 +48,7 @@ class RouterPods:
             livenessProbe=http_probe("/healthz", PORT_NAME, period=10, failures=6),
             lifecycle=objects.pause_before_stopping(_UNLISTING_SECONDS),
         )
-        replicas, strategy = site.deploy.router.replicas, objects.rolling(surge=True)
+        replicas, strategy = site.deploy.router.replicas, objects.SURGE
         return [
             objects.network_policy(name, namespace, labels, objects.admit([], PORT)),
             objects.service(name, namespace, labels, PORT_NAME, PORT),
@@ -68,6 +71,7 @@ class RouterPods:
             readinessProbe=http_probe("/-/healthz", PORT_NAME, period=2, failures=3),
             lifecycle=objects.pause_before_stopping(_UNLISTING_SECONDS),
         )
+        worker["metadata"]["annotations"] = worker["metadata"].get("annotations", {}) | _revision(replicas, worker)
         workers = {
             "groupName": "routers",
             **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), replicas),
@@ -79,7 +83,11 @@ class RouterPods:
             "serveService": {"metadata": {"name": name}},
             "excludeHeadPodFromServeSvc": True,
             "rayClusterDeletionDelaySeconds": self._drain + _UNLISTING_SECONDS,  # after an upgrade, streams finish
-            "rayClusterConfig": {"headGroupSpec": head, "workerGroupSpecs": [workers]},
+            "rayClusterConfig": {
+                "gcsFaultToleranceOptions": fault_tolerance(site),
+                "headGroupSpec": head,
+                "workerGroupSpecs": [workers],
+            },
         }
         # Ray's own ports run any code that they are sent, with the router's keys in reach.
         operator = objects.peer(site.deploy.router.kuberay_namespace)
@@ -89,6 +97,7 @@ class RouterPods:
             objects.admit([operator], _RAY_PORTS["dashboard"], _RAY_AGENT_PORT),
         )
         return [
+            *ray_store(site, self._overlay),
             objects.network_policy(name, namespace, labels, *rules),
             make("ray.io/v1", "RayService", name, namespace, spec=spec),
             objects.disruption_budget(name, namespace, labels, pods=replicas + 1),
@@ -135,12 +144,24 @@ class RouterPods:
             "serviceAccountName": site.router_name,
             "automountServiceAccountToken": self._reads_api,
             **site.placement(site.router_name),
-            "topologySpreadConstraints": objects.spread_over_nodes(site.router_labels),
+            "priorityClassName": site.router_name,
+            "topologySpreadConstraints": [
+                # Other nodes than the rendered ones may have no autoscaler to add a second.
+                objects.spread(site.router_labels, objects.HOST, required="nodeSelector" not in self._overlay),
+                objects.spread(site.router_labels, objects.ZONE),
+            ],
             "terminationGracePeriodSeconds": _UNLISTING_SECONDS + self._drain + _EXIT_SECONDS,
             "containers": [container],
             "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         }
         return pod_template(site.router_labels, spec, self._overlay, site.deploy.router)
+
+
+def _revision(replicas: int, template: Object) -> dict[str, str]:
+    """KubeRay ignores a change to these alone, so an annotation that it does see changes with them."""
+    ignored = [replicas, template["spec"].get("tolerations"), template["spec"].get("schedulingGates")]
+    text = json.dumps(ignored, sort_keys=True, separators=(",", ":"))
+    return {"fallback-ladder/revision": hashlib.sha256(text.encode()).hexdigest()[:12]}
 
 
 def _serve_config(replicas: int) -> Object:

@@ -5,16 +5,17 @@ import os
 import re
 
 from fallback_ladder.deploy.render import objects
+from fallback_ladder.deploy.render.disk import BUCKETS
 from fallback_ladder.deploy.render.objects import Object, from_secret, http_probe, present
-from fallback_ladder.deploy.render.plan import SERVER, Workload
-from fallback_ladder.deploy.render.pods import mounts, overlaid_container, pod_template
+from fallback_ladder.deploy.render.plan import Workload
+from fallback_ladder.deploy.render.pods import SERVER, mounts, overlaid_container, pod_template
 from fallback_ladder.deploy.render.secrets import key_of
 from fallback_ladder.deploy.render.site import IMAGE_USER, Site
 from fallback_ladder.deploy.render.sizes import RESOURCES, server_resources
 from fallback_ladder.models.spec import MAX_SLOTS
 from fallback_ladder.rungs.config import LocalRung, ServerRung
 
-IMAGES = {"gpu": "vllm/vllm-openai:v0.33.0", "tpu": "vllm/vllm-tpu:v0.33.0"}
+IMAGES = {"gpu": "vllm/vllm-openai:v0.35.0", "tpu": "vllm/vllm-tpu:v0.35.0"}
 _LOAD_SECONDS = 3600  # to download and load the weights
 _NOTICING_SECONDS = 2  # for the router to see that a pod is leaving, before the server refuses work
 _EXIT_SECONDS = 3
@@ -36,8 +37,7 @@ def model_servers(workload: Workload, site: Site) -> list[Object]:
             selector,
             template,
             replicas=workload.most if workload.fewest == workload.most else None,  # otherwise KEDA's to set
-            # A spare accelerator may not exist, so a new pod takes an old one's place.
-            strategy=objects.rolling(surge=workload.hardware == "cpu"),
+            strategy=objects.SURGE,
             progressDeadlineSeconds=2 * _LOAD_SECONDS,
         ),
         objects.disruption_budget(name, namespace, selector),
@@ -73,16 +73,26 @@ def _pod(workload: Workload, site: Site) -> Object:
         volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
         tolerations.append({"key": RESOURCES[workload.hardware], "operator": "Exists", "effect": "NoSchedule"})
     return present(
-        **site.placement(workload.name, *tolerations, spot=workload.uses_spot),
-        topologySpreadConstraints=objects.spread_over_nodes(workload.own_label) if on_cpu else None,
+        **site.placement(workload.name, *tolerations, spot="spot" in workload.sources),
+        priorityClassName=site.servers_name,
+        topologySpreadConstraints=_spread(workload),
         terminationGracePeriodSeconds=grace,
         containers=[container],
         volumes=volumes,
     )
 
 
+def _spread(workload: Workload) -> list[Object]:
+    """Karpenter would buy a machine in another zone before it used a reservation in this one."""
+    zones = [] if "reservation" in workload.sources else [objects.spread(workload.own_label, objects.ZONE)]
+    if workload.hardware != "cpu":
+        return zones
+    return [objects.spread(workload.own_label, objects.HOST, required="nodeSelector" not in workload.overlay), *zones]
+
+
 def _grace_seconds(workload: Workload, site: Site) -> int:
-    notice = site.spot_notice_seconds if workload.uses_spot else math.inf
+    """A reclaimed Spot node cuts this short by itself, so only a pod that is always on Spot plans for less."""
+    notice = site.spot_notice_seconds if workload.sources == {"spot"} else math.inf
     chosen: int | None = workload.overlay.get("terminationGracePeriodSeconds")
     if chosen is None:
         return int(min(math.ceil(site.settings.drain_seconds) + _NOTICING_SECONDS + _EXIT_SECONDS, notice))
@@ -141,6 +151,10 @@ def _check(workload: Workload, site: Site) -> None:
             fix = "name a model on the hub, or mount a volume there with `nodes.pod`"
             is_local = os.path.exists(rung.model) and not str(written).startswith("/")
             (report.refuse if is_local else report.note)(here, message, fix)
+    elif rung.model.startswith(BUCKETS) and workload.hardware == "cpu":
+        report.refuse(
+            here, "is in a bucket, which only vLLM reads", "mount the bucket with `nodes.pod`, and give a path"
+        )
     elif not re.fullmatch(r"\w[-\w./:@+]*", rung.model):
         report.refuse(here, "is not a model that a server can load", "write it like OWNER/NAME, or as an absolute path")
     engine = rung.engine if isinstance(rung, ServerRung) else None

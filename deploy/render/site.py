@@ -41,6 +41,10 @@ class Site:
         return f"{self.deploy.name}-router"
 
     @property
+    def servers_name(self) -> str:
+        return f"{self.deploy.name}-servers"
+
+    @property
     def router_labels(self) -> dict[str, str]:
         return {INSTANCE: self.deploy.name, COMPONENT: "router"}
 

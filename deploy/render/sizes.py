@@ -4,22 +4,24 @@ import math
 import re
 
 from fallback_ladder.deploy.render.capacity import Capacity
+from fallback_ladder.deploy.render.disk import STORAGE
 from fallback_ladder.deploy.render.objects import Object
-from fallback_ladder.deploy.render.plan import SERVER, Workload
-from fallback_ladder.deploy.render.pods import overlaid_container
+from fallback_ladder.deploy.render.plan import Workload
+from fallback_ladder.deploy.render.pods import SERVER, overlaid_container
 
 RESOURCES = {"gpu": "nvidia.com/gpu", "tpu": "google.com/tpu", "cpu": "cpu"}
 _CPU_MODEL_CORES = 4
 
 
 def server_resources(workload: Workload) -> Object:
+    disk = {STORAGE: f"{workload.disk}Gi"} if workload.disk > 0 else {}
     if workload.hardware == "cpu":
         # The model takes one thread for each core of the limit.
         cores = str(_CPU_MODEL_CORES)
-        return {"requests": {"cpu": cores, "memory": "4Gi"}, "limits": {"cpu": cores}}
+        return {"requests": {"cpu": cores, "memory": "4Gi"} | disk, "limits": {"cpu": cores}}
     accelerators = {RESOURCES[workload.hardware]: str(workload.count)}
     host = {"cpu": str(2 * workload.count), "memory": f"{8 * workload.count}Gi"}
-    return {"requests": host | accelerators, "limits": accelerators}
+    return {"requests": host | disk | accelerators, "limits": accelerators}
 
 
 def node_cores(workload: Workload) -> int:
@@ -32,7 +34,7 @@ def node_cores(workload: Workload) -> int:
 
 
 def ceiling(workload: Workload, capacities: tuple[Capacity, ...]) -> dict[str, int]:
-    """Room for the most pods and one node more, which a migration adds before it takes one away."""
+    """Room for the most pods and one node more, which a migration or a rollout adds before it takes one away."""
     if workload.hardware == "cpu":
         return {"cpu": (workload.most + 1) * node_cores(workload)}
     sizes = {machine.gpus for capacity in capacities for machine in capacity.machines} or {workload.count}

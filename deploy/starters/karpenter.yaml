@@ -8,6 +8,7 @@ deploy:
   aws:
     cluster: "${CLUSTER_NAME:-my-cluster}"  # the karpenter.sh/discovery tag on subnets and security groups
     ami: al2023@v20261107                   # pin a release that exists for your Kubernetes version
+  # router: {storage_class: gp3}            # for Ray's state, if the cluster has no default StorageClass
   # tenancy: {editors: [platform], admission: audit, kueue: true}
 
 keys:                              # read in the cluster, from the Secret ladder-secrets
@@ -19,6 +20,7 @@ ladders:
     policy:
       degraded_below: a100
       max_degraded_seconds: 600    # alert after this long below the A100s
+      resume: any                  # a smaller model may finish a stream that breaks with a rung's last pod
     rungs:                         # best first
       - name: h100
         model: Qwen/Qwen2.5-72B-Instruct
@@ -31,7 +33,7 @@ ladders:
           replicas: {min: 1, max: 2}
           args: &tools [--enable-auto-tool-choice, --tool-call-parser=hermes]
       - name: a100
-        model: Qwen/Qwen2.5-72B-Instruct   # the same model, so a broken stream can go on here
+        model: Qwen/Qwen2.5-72B-Instruct
         nodes:
           accelerator: nvidia-a100-80gb
           count: 8                 # EC2 sells A100s by the eight

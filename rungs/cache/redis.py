@@ -76,6 +76,13 @@ class RedisStore:
         with self._connected() as client:
             await client.eval(_PUT, 2, self._entries, self._ages, *arguments)
 
+    async def eviction_policy(self) -> str | None:
+        """How the server drops keys when it is full, if it ever does."""
+        with self._connected() as client:
+            memory = await client.info("memory")
+        policy = memory.get("maxmemory_policy")
+        return policy if memory.get("maxmemory") and policy != "noeviction" else None
+
     async def close(self) -> None:
         if self._client:
             await self._client.aclose()

@@ -112,7 +112,7 @@ class Nodes(ServerPods):
         default=(), description="The zones to use; exactly one for a TPU. Default: the cluster's."
     )
     disk_gb: int | None = Field(
-        default=None, ge=20, le=16_000, description="A node's disk, for image and weights. Default: 300, or 50 on CPU."
+        default=None, ge=20, le=16_000, description="A node's disk. Default: enough for its pods' weights."
     )
     when_unsatisfiable: Literal["DoNotScaleUp", "ScaleUpAnyway"] = Field(
         default="DoNotScaleUp", description="What GKE does once every source has failed."
@@ -152,6 +152,9 @@ class Router(Pods):
     kuberay_namespace: Name = Field(
         default="ray-system", description="Where the KubeRay operator runs. No other namespace reaches Ray's API."
     )
+    storage_class: CloudName | None = Field(
+        default=None, description="The StorageClass of the volume that holds Ray's state. Default: the cluster's."
+    )
 
 
 class Monitoring(Section):
@@ -163,7 +166,7 @@ class Monitoring(Section):
         default=None, description="Where the scraper runs. Default: `monitoring`, or `gmp-system` for `google`."
     )
     labels: dict[LabelKey, LabelValue] = Field(
-        default_factory=dict, description="Labels that your Prometheus requires of a PodMonitor."
+        default_factory=dict, description="Labels that your Prometheus requires of a PodMonitor and a PrometheusRule."
     )
     prometheus_url: (
         Annotated[

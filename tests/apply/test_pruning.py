@@ -26,7 +26,7 @@ def test_nothing_is_deleted_without_both_prune_and_write(dropped):
 def test_steering_stops_before_the_pools_go_and_each_waits_for_three_polls(dropped):
     outcome = dropped.converge(prune=True)
     assert [path.split("/")[-2] for _, path in outcome.writes] == [
-        *("scaledobjects", "deployments", "poddisruptionbudgets", "networkpolicies"),
+        *("scaledobjects", "deployments", "poddisruptionbudgets", "priorityclasses", "networkpolicies"),
         *("nodepools", "nodepools", "ec2nodeclasses"),
     ]
     assert outcome.waits == [5] * 4

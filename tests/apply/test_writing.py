@@ -212,7 +212,7 @@ def test_runs_that_are_cut_after_every_single_write_still_finish_the_job(stage):
     stage.nodes.update(zones=["us-east-1a"], disk_gb=400, args=["--seed=1"])
     assert limp()[0] == 2
     stage.replace_the_rung()
-    assert limp(prune=True)[0] == 5
+    assert limp(prune=True)[0] == 6
     assert stage.get("EC2NodeClass", stage.workload) is None
     assert stage.converge(prune=True).writes == []
 

@@ -18,6 +18,7 @@ from lint.manifests import (
     one_of,
     pool,
     scaler,
+    serving,
     tolerating,
 )
 
@@ -111,6 +112,7 @@ FAILING = {
     ],
     "G02": [
         (E, "ROLE", node_class(role="${ROLE}")),
+        (E, "cluster", node_class(role="$cluster")),
         (E, "<ZONE>", compute_class(L4 | {"location": {"zones": ["<ZONE>"]}})),
         (E, "n4 | n2", compute_class({"machineFamily": "n4 | n2"})),
         (E, "CLASS", deployment(selector={CLASS_LABEL: "${CLASS}"})),
@@ -185,7 +187,17 @@ FAILING = {
             "node.kubernetes.io/instance-type",
         )
     ],
-    "W03": [(W, GPU, on_class(H100, L4, gpus=8)), (W, GPU, on_class(H100, L4, gpus="8"))],
+    "W03": [
+        (W, GPU, on_class(H100, L4, gpus=8)),
+        (W, GPU, on_class(H100, L4, gpus="8")),
+        (W, GPU, [pool(), deployment(selector=ON_POOL, gpus=4)]),
+        (W, GPU, [pool(machine="g5.2xlarge"), deployment(selector={}, gpus=4)]),
+    ],
+    "W09": [
+        (W, "70B", on_class(containers=serving("meta-llama/Llama-3.3-70B-Instruct"))),
+        (W, "32B", on_class(H100, L4, containers=serving("--model=Qwen/Qwen2.5-32B-Instruct"))),
+        (W, "70B", [pool(), deployment(selector=ON_POOL, containers=serving("--model", "/models/Llama-70B-AWQ"))]),
+    ],
     "W04": [(I, "spec", on_class(tolerations=None)), (W, "spec", on_class(tolerations=None, gpus=0))],
     "W05": [(I, "tolerations", on_class(tolerations=tolerating(GPU)))],
     "W06": [(W, FLEX_KEY, on_class(L4, L4 | FLEX, tolerations=[{"key": FLEX_KEY, "value": "true"}]))],
@@ -199,7 +211,8 @@ FAILING = {
             "do-not-disrupt",
             [pool(), deployment(selector=ON_POOL, annotations={"karpenter.sh/do-not-disrupt": "true"})],
         ),
-        (W, "120", on_class(terminationGracePeriodSeconds=120)),
+        (W, "120", on_class(L4 | SPOT, terminationGracePeriodSeconds=120)),
+        (I, "120", on_class(terminationGracePeriodSeconds=120)),
     ],
     "W08": [
         (W, "triggers", [*on_class(), scaler("sum(vllm:num_requests_waiting)")]),
@@ -273,7 +286,19 @@ PASSING = {
         [pool(), deployment(selector={CAPACITY: "spot"})],
     ],
     "W02": [on_class(selector=ON_CLASS | {"team": "a"}), deployment(selector={"cloud.google.com/gke-spot": "true"})],
-    "W03": [on_class(H100, L4), on_class(H100, {"nodepools": ["any"]}, gpus=8)],
+    "W03": [
+        on_class(H100, L4),
+        on_class(H100, {"nodepools": ["any"]}, gpus=8),
+        [pool(machine="g6.12xlarge"), deployment(selector=ON_POOL, gpus=4)],
+        [pool(machine="g99.xlarge"), deployment(selector=ON_POOL, gpus=4)],
+        [pool(), pool(name="large", machine="g6.12xlarge"), deployment(selector={}, gpus=4)],
+    ],
+    "W09": [
+        on_class(containers=serving("Qwen/Qwen2.5-7B-Instruct-1M")),
+        on_class(containers=serving("Qwen/Qwen2.5-32B-Instruct-AWQ")),
+        on_class(containers=serving("Qwen/Qwen2.5-14B-Instruct", "--quantization", "fp8")),
+        on_class(H100, containers=serving("meta-llama/Llama-3.3-70B-Instruct", gpus=2)),
+    ],
     "W04": [on_class(), on_class(N4, gpus=0, tolerations=None), on_class(tolerations=[{"operator": "Exists"}])],
     "W05": [on_class(), on_class(L4, tolerations=None)],
     "W06": [

@@ -82,6 +82,10 @@ def deployment(*, gpus=1, selector=None, annotations=None, replicas=2, **changes
     return make("apps/v1", "Deployment", "llm", spec=spec)
 
 
+def serving(*args, gpus=1):
+    return [{"name": "server", "image": "vllm", "args": list(args), "resources": {"limits": {GPU: gpus}}}]
+
+
 def budget(**spec):
     return make("policy/v1", "PodDisruptionBudget", "llm", spec={"selector": {"matchLabels": {"app": "llm"}}, **spec})
 

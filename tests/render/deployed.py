@@ -133,9 +133,15 @@ class Deployed:
         await soon(holds, f"{rung} to have {states}")
 
     async def ask(self, text="Hello", **fields):
+        return await self.http.post(**self._question(text, **fields))
+
+    def stream(self, **fields):
+        return self.http.stream("POST", **self._question("Go on", stream=True, **fields))
+
+    def _question(self, text, **fields):
         body = {"model": "chat", "messages": [{"role": "user", "content": text}], "max_tokens": 12, **fields}
         headers = {"authorization": f"Bearer {SECRET['APP_KEY']}"}
-        return await self.http.post("/v1/chat/completions", json=body, headers=headers)
+        return {"url": "/v1/chat/completions", "json": body, "headers": headers}
 
     @asynccontextmanager
     async def traffic(self, clients=3):

@@ -31,9 +31,11 @@ def test_every_object_of_every_mode_passes_a_strict_dry_run(kube):
 
 def test_rays_pod_templates_are_valid_pods(kube):
     """The RayService's schema checks less than the API server will when KubeRay makes the pods."""
-    cluster, pods = rendered("everything").spec("RayService")["rayClusterConfig"], kube.namespace()
+    output, pods = rendered("everything"), kube.namespace()
+    cluster = output.spec("RayService")["rayClusterConfig"]
+    kube.apply([output.one("PriorityClass", "router")])
     kube.call("PATCH", f"/api/v1/namespaces/{pods}", {"metadata": {"labels": {ENFORCE: "restricted"}}})
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"], output.spec("Deployment", "ray-store")):
         pod = group["template"] | {"metadata": group["template"]["metadata"] | {"name": "router"}}
         kube.call("POST", f"/api/v1/namespaces/{pods}/pods", pod, dryRun="All", fieldValidation="Strict")
 

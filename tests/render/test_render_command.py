@@ -4,7 +4,9 @@ import subprocess
 import pytest
 import yaml
 from render.rendering import FILES, Output, ladder, rendered
+from typer.testing import CliRunner
 
+from fallback_ladder.cli import app
 from support.tools import LADDER, ROOT
 
 PARTS = ("nodes", "servers", "router")
@@ -24,6 +26,12 @@ def test_the_examples_are_the_starter_and_its_output(target):
     assert done.stdout == (folder / "rendered.yaml").read_text(), "run deploy/examples/update.sh"
     assert "APP_KEY, LADDER_CACHE_PASSWORD, OPS_KEY" in done.stderr
     assert "s3cret" not in done.stdout + done.stderr
+
+
+def test_eks_is_another_name_for_karpenter():
+    starter = CliRunner().invoke(app, ["init", "--target", "eks"]).stdout
+    assert starter == FILES["karpenter"].read_text()
+    assert "kind: NodePool" in CliRunner().invoke(app, ["render", str(FILES["karpenter"]), "--target", "EKS"]).stdout
 
 
 def test_output_does_not_depend_on_the_hash_seed_and_reads_back_the_same():

@@ -1,6 +1,8 @@
 """The router as it is rendered, with only its rendered RBAC, on a real API server. The model servers are simulated."""
 
 import asyncio
+import itertools
+import json
 import math
 import sys
 from functools import partial
@@ -79,6 +81,27 @@ async def test_the_router_follows_pods_as_they_come_and_go_and_no_request_fails(
             await reaches(endings, "h100")
         assert endings.keys() == {"h100", "cpu"}
     assert not any(secret in site.router.log.read_text() for secret in SECRET.values())
+
+
+@pytest.mark.parametrize("target", ["gke", "karpenter"])
+async def test_a_starter_takes_tools_on_every_gpu_rung_and_finishes_a_broken_stream_below(deploy, target):
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    async with deploy(target, target, "deployment") as site:
+        rungs = ("h100", "a100", "l4", "cpu")
+        servers = {rung: await site.pod(rung, rung) for rung in rungs}
+        for rung in rungs:
+            await site.has(rung, **{rung: "up"})
+        for rung, below in itertools.pairwise(rungs):
+            assert (await site.ask(tools=tools)).headers["x-ladder-rung"] == rung
+            await servers[rung].apply("slow", factor=5)
+            async with site.stream(max_tokens=40) as answer:
+                events = answer.aiter_lines()
+                while '"content":"' not in (line := await anext(events)) or '"content":""' in line:
+                    pass
+                await servers[rung].stop()
+                *_, last, done = [line async for line in events if line]
+            label = json.loads(last.removeprefix("data: "))["ladder"]
+            assert (label["resumed_from"], label["rung"], done) == (rung, below, "data: [DONE]")
 
 
 def replicas_wanted(scaler, monitor):

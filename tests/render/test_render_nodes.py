@@ -65,7 +65,7 @@ def test_a_group_has_one_class_from_h100_to_l4_and_one_deployment():
         *["nvidia-l4"] * 2,
     ]
     assert output.names("ComputeClass") == ["cross-chat-gpu", "cross-chat-cpu", "cross-router"]
-    assert output.names("Deployment") == ["cross-chat-gpu", "cross-chat-cpu"]
+    assert output.names("Deployment") == ["cross-chat-gpu", "cross-chat-cpu", "cross-ray-store"]
 
 
 def test_karpenter_has_a_pool_for_each_source_by_falling_weight():
@@ -77,7 +77,7 @@ def test_karpenter_has_a_pool_for_each_source_by_falling_weight():
     for pool in pools:
         template = pool["spec"]["template"]
         assert (requirement(pool, "instance-type"), requirement(pool, "zone")) == (["p5.48xlarge"], ["us-east-1a"])
-        assert template["metadata"]["labels"] == pod["nodeSelector"]
+        assert template["metadata"]["labels"] == pod["nodeSelector"] | {"nvidia.com/gpu.present": "true"}
         assert {taint["key"] for taint in template["spec"]["taints"]} == {one["key"] for one in pod["tolerations"]}
         assert pool["spec"]["limits"] == {"nvidia.com/gpu": "40"}  # four pods of eight, and one node to move to
         assert pool["spec"]["disruption"]["consolidationPolicy"] == "WhenEmpty"
@@ -131,6 +131,15 @@ def test_what_karpenter_cannot_do_is_reported(words):
 def test_a_mistake_names_its_line_and_fix(rung, words):
     message = refusal(ladder(rung))
     assert "ladder.yaml:5" in message and words in message
+
+
+def test_a_note_that_applies_to_several_rungs_is_given_once():
+    (note,) = [line for line in rendered("karpenter", "karpenter").notes.splitlines() if "active_migration" in line]
+    assert "also on lines" in note
+
+
+def test_only_gpu_pools_call_for_the_device_plugin():
+    assert "nvidia.com/gpu.present" not in str(rendered("karpenter", "karpenter").spec("NodePool", "cpu-on-demand"))
 
 
 def test_a_group_must_agree_on_its_one_pod_spec():

@@ -1,15 +1,12 @@
-import os
+import json
 import subprocess
-from urllib.parse import urlsplit
 
 import pytest
-import redis
-from render.rendering import FILES, Output, gpu, ladder, refusal, rendered
+from render.rendering import Output, gpu, ladder, refusal, rendered, with_deploy
 from typer.main import get_command
 
 from fallback_ladder.cli import model
-from support.daemon import Daemon
-from support.tools import free_port, program
+from support.tools import program
 
 
 def flags(container):
@@ -29,15 +26,17 @@ def matching(selector, templates):
 
 
 @pytest.mark.parametrize(("target", "notice"), [("gke", 15), ("karpenter", 120)])
-def test_a_server_drains_within_a_spot_notice(target, notice):
-    output = rendered(target, target)
-    container = output.container("h100")
+def test_a_server_that_is_always_on_spot_drains_within_the_notice(target, notice):
+    output = Output(ladder(gpu("sources: spot")), target)
+    container = output.container("gpu")
     drain = container["lifecycle"]["preStop"]["sleep"]["seconds"] + int(flags(container)["--shutdown-timeout"])
-    assert notice / 2 < drain < output.pod("h100")["terminationGracePeriodSeconds"] <= notice
+    assert notice / 2 < drain < output.pod("gpu")["terminationGracePeriodSeconds"] <= notice
 
 
-def test_a_server_with_no_spot_gets_the_whole_drain():
-    output = Output(ladder(gpu("sources: on_demand"), drain_seconds=300))
+@pytest.mark.parametrize("sources", ["on_demand", "[on_demand, spot]"])
+def test_a_server_that_can_be_off_spot_gets_the_whole_drain(sources):
+    output = Output(ladder(gpu(f"sources: {sources}"), drain_seconds=300))
+    assert output.pod("gpu")["terminationGracePeriodSeconds"] > 300
     assert flags(output.container("gpu"))["--shutdown-timeout"] == "300"
 
 
@@ -105,24 +104,49 @@ def test_the_cpu_servers_arguments_are_ones_that_the_command_takes():
     assert parsed.items() >= {"quantization": "q4_0", "slots": 8, "port": 8000, "allow_anonymous": True}.items()
 
 
-def test_valkey_starts_as_rendered_and_demands_its_password(tmp_path, monkeypatch):
-    output, port = Output(FILES["gke"].read_text()), free_port()
-    container = output.container("cache")
-    command = [*container["command"], *container["args"], "--dir", tmp_path, "--bind", "127.0.0.1", "--port", str(port)]
-    command[command.index("/data")] = tmp_path
-    monkeypatch.setenv("PATH", f"{os.path.dirname(program('valkey-server'))}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("LADDER_CACHE_PASSWORD", "")
-    refused = subprocess.run(command, capture_output=True, text=True, timeout=30)
-    assert refused.returncode == 2 and "openssl rand" in refused.stderr
-    monkeypatch.setenv("LADDER_CACHE_PASSWORD", "abc123")
-    server = Daemon(command, tmp_path / "log")
-    try:
-        server.wait_until(lambda: "Ready to accept" in server.log.read_text())
-        url = urlsplit(os.path.expandvars(output.ladder_text.split('url: "')[1].split('"')[0]))
-        assert url.hostname == f"{output.one('Service')['metadata']['name']}.{output.namespace}.svc"
-        with redis.Redis("127.0.0.1", port, password=url.password) as client:
-            assert client.set("a", "b")
-        with redis.Redis("127.0.0.1", port, retry=None) as client, pytest.raises(redis.AuthenticationError):
-            client.get("a")
-    finally:
-        server.stop()
+@pytest.mark.parametrize("target", ["gke", "karpenter"])
+def test_every_pod_has_a_priority_and_spreads_over_zones(target):
+    output = rendered(target, target)
+    values = {one["metadata"]["name"]: one["value"] for one in output.all("PriorityClass")}
+    assert values["ladder-router"] > values["ladder-servers"] > 0
+    for pod in (one["spec"] for one in pods_of(output)):
+        assert pod["priorityClassName"] in values
+        spread = {one["topologyKey"] for one in pod.get("topologySpreadConstraints", [])}
+        assert "topology.kubernetes.io/zone" in spread or pod["containers"][0]["name"] == "valkey"
+
+
+def test_a_router_on_ones_own_nodes_and_priority_takes_rays_store_along():
+    pod = "{nodeSelector: null, priorityClassName: mine, imagePullSecrets: [{name: pull}]}"
+    output = Output(ladder(gpu(), deploy=f"{{router: {{storage_class: fast, pod: {pod}}}}}"), only=("router",))
+    assert not output.all("PriorityClass")
+    assert output.spec("PersistentVolumeClaim")["storageClassName"] == "fast"
+    for pod in (one["spec"] for one in pods_of(output)):
+        assert "nodeSelector" not in pod and pod["priorityClassName"] == "mine" and pod["imagePullSecrets"]
+        assert {one["whenUnsatisfiable"] for one in pod.get("topologySpreadConstraints", [])} <= {"ScheduleAnyway"}
+
+
+@pytest.mark.parametrize("change", ["replicas: 3", "pod: {tolerations: [{key: team, operator: Exists}]}"])
+def test_a_change_that_kuberay_ignores_still_rolls_out(change):
+    def as_kuberay_compares(router):
+        cluster = Output(ladder(gpu(), deploy=f"{{router: {{{router}}}}}")).spec("RayService")["rayClusterConfig"]
+        for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+            group.update(dict.fromkeys(("replicas", "minReplicas", "maxReplicas")))
+            group["template"]["spec"]["tolerations"] = None
+        return cluster
+
+    assert as_kuberay_compares(change) != as_kuberay_compares("") == as_kuberay_compares("replicas: 2")
+
+
+def test_googles_collector_comes_with_a_note_on_what_keda_queries():
+    assert "no rung scales until http://frontend.monitoring.svc:9090 exists" in rendered("cross-gpu").notes
+    named = with_deploy("cross-gpu", monitoring={"collector": "google", "prometheus_url": "http://mine:9090"})
+    assert "no rung scales" not in Output(named).notes
+
+
+def test_the_alert_rules_are_valid_and_see_only_this_router(tmp_path):
+    rules = rendered("everything").one("PrometheusRule")
+    assert rules["metadata"]["labels"]["release"] == "prometheus"
+    for rule in rules["spec"]["groups"][0]["rules"]:
+        assert 0 < rule["expr"].count("ladder_") == rule["expr"].count('{namespace="serving",job="serving/all-router"')
+    (tmp_path / "rules.yaml").write_text(json.dumps(rules["spec"]))
+    subprocess.run([program("promtool"), "check", "rules", tmp_path / "rules.yaml"], check=True, timeout=60)

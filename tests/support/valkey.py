@@ -1,5 +1,7 @@
 """A real Valkey on loopback, which a test may kill and start again."""
 
+import os
+
 import pytest
 import redis
 
@@ -8,16 +10,42 @@ from support.tools import free_port, program
 
 
 class Valkey:
-    """It saves nothing, so `start` after `stop` gives an empty server at the same URL."""
+    """It saves nothing, so `start` after `stop` gives an empty server at the same URL.
 
-    def __init__(self, folder):
+    Given a rendered `container`, it runs that command instead, with `folder` as the pod's volume.
+    """
+
+    def __init__(self, folder, container=None, password=None):
         self._folder, self.port = folder, free_port()
-        self.url = f"redis://127.0.0.1:{self.port}"
+        self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url, socket_timeout=30)
+        words = (
+            [*container["command"], *container["args"]]
+            if container
+            else ["valkey-server", "--save", "", "--dir", "/data"]
+        )
+        path = f"PATH={os.path.dirname(program('valkey-server'))}{os.pathsep}{os.environ['PATH']}"
+        here = [folder if word == "/data" else word for word in words]
+        self.command = [
+            "env",
+            path,
+            f"LADDER_CACHE_PASSWORD={password or ''}",
+            *here,
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            self.port,
+        ]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
 
     def start(self):
-        flags = ["--bind", "127.0.0.1", "--port", self.port, "--dir", self._folder, "--save", ""]
-        self._server = Daemon([program("valkey-server"), *flags], self._folder / "valkey.log")
+        self._server = Daemon(self.command, self._folder / "valkey.log")
         self.process = self._server.process
         self._server.wait_until(self._is_ready)
 

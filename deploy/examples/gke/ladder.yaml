@@ -16,6 +16,7 @@ ladders:
     policy:
       degraded_below: a100
       max_degraded_seconds: 600    # alert after this long below the A100s
+      resume: any                  # a smaller model may finish a stream that breaks with a rung's last pod
     rungs:                         # best first
       - name: h100
         model: Qwen/Qwen2.5-72B-Instruct

@@ -184,6 +184,17 @@ spec:
     consolidationDelayMinutes: 30
     consolidationThreshold: 10
 ---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: ladder-servers
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: servers
+value: 100000
+description: Model servers and their cache.
+---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -228,8 +239,8 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
+      maxSurge: 1
+      maxUnavailable: 0
   progressDeadlineSeconds: 7200
   selector:
     matchLabels:
@@ -253,10 +264,22 @@ spec:
         operator: Equal
         value: 'true'
         effect: NoSchedule
-      terminationGracePeriodSeconds: 15
+      priorityClassName: ladder-servers
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: topology.kubernetes.io/zone
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            fallback-ladder/rung: ladder-chat-h100
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
+      terminationGracePeriodSeconds: 125
       containers:
       - name: server
-        image: vllm/vllm-openai:v0.33.0
+        image: vllm/vllm-openai:v0.35.0
         command:
         - vllm
         - serve
@@ -264,7 +287,7 @@ spec:
         - Qwen/Qwen2.5-72B-Instruct
         - --port=8000
         - --tensor-parallel-size=8
-        - --shutdown-timeout=10
+        - --shutdown-timeout=120
         - --enable-auto-tool-choice
         - --tool-call-parser=hermes
         lifecycle:
@@ -287,6 +310,7 @@ spec:
           requests:
             cpu: '16'
             memory: 64Gi
+            ephemeral-storage: 149Gi
             nvidia.com/gpu: '8'
           limits:
             nvidia.com/gpu: '8'
@@ -417,8 +441,8 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
+      maxSurge: 1
+      maxUnavailable: 0
   progressDeadlineSeconds: 7200
   selector:
     matchLabels:
@@ -442,10 +466,22 @@ spec:
         operator: Equal
         value: 'true'
         effect: NoSchedule
-      terminationGracePeriodSeconds: 15
+      priorityClassName: ladder-servers
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: topology.kubernetes.io/zone
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            fallback-ladder/rung: ladder-chat-a100
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
+      terminationGracePeriodSeconds: 125
       containers:
       - name: server
-        image: vllm/vllm-openai:v0.33.0
+        image: vllm/vllm-openai:v0.35.0
         command:
         - vllm
         - serve
@@ -453,7 +489,7 @@ spec:
         - Qwen/Qwen2.5-32B-Instruct
         - --port=8000
         - --tensor-parallel-size=2
-        - --shutdown-timeout=10
+        - --shutdown-timeout=120
         - --enable-auto-tool-choice
         - --tool-call-parser=hermes
         lifecycle:
@@ -476,6 +512,7 @@ spec:
           requests:
             cpu: '4'
             memory: 16Gi
+            ephemeral-storage: 69Gi
             nvidia.com/gpu: '2'
           limits:
             nvidia.com/gpu: '2'
@@ -606,8 +643,8 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
+      maxSurge: 1
+      maxUnavailable: 0
   progressDeadlineSeconds: 7200
   selector:
     matchLabels:
@@ -631,10 +668,22 @@ spec:
         operator: Equal
         value: 'true'
         effect: NoSchedule
-      terminationGracePeriodSeconds: 15
+      priorityClassName: ladder-servers
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: topology.kubernetes.io/zone
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            fallback-ladder/rung: ladder-chat-l4
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
+      terminationGracePeriodSeconds: 125
       containers:
       - name: server
-        image: vllm/vllm-openai:v0.33.0
+        image: vllm/vllm-openai:v0.35.0
         command:
         - vllm
         - serve
@@ -642,7 +691,7 @@ spec:
         - Qwen/Qwen2.5-7B-Instruct
         - --port=8000
         - --tensor-parallel-size=1
-        - --shutdown-timeout=10
+        - --shutdown-timeout=120
         - --max-model-len=8192
         - --enable-auto-tool-choice
         - --tool-call-parser=hermes
@@ -666,6 +715,7 @@ spec:
           requests:
             cpu: '2'
             memory: 8Gi
+            ephemeral-storage: 19Gi
             nvidia.com/gpu: '1'
           limits:
             nvidia.com/gpu: '1'
@@ -813,13 +863,30 @@ spec:
       automountServiceAccountToken: false
       nodeSelector:
         cloud.google.com/compute-class: ladder-chat-cpu
+      priorityClassName: ladder-servers
       topologySpreadConstraints:
       - maxSkew: 1
         topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: DoNotSchedule
+        labelSelector:
+          matchLabels:
+            fallback-ladder/rung: ladder-chat-cpu
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
+        minDomains: 2
+        nodeTaintsPolicy: Honor
+      - maxSkew: 1
+        topologyKey: topology.kubernetes.io/zone
         whenUnsatisfiable: ScheduleAnyway
         labelSelector:
           matchLabels:
             fallback-ladder/rung: ladder-chat-cpu
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
       terminationGracePeriodSeconds: 125
       containers:
       - name: server
@@ -854,6 +921,7 @@ spec:
           requests:
             cpu: '4'
             memory: 4Gi
+            ephemeral-storage: 7Gi
           limits:
             cpu: '4'
         startupProbe:
@@ -1030,32 +1098,32 @@ spec:
           esac
           exec valkey-server "$@" --requirepass "$LADDER_CACHE_PASSWORD"
         - valkey
-        args:
-        - --dir
-        - /data
-        - --maxmemory
-        - 256mb
-        - --maxmemory-policy
-        - allkeys-lru
-        - --save
-        - 300 1
-        - --stop-writes-on-bgsave-error
-        - 'no'
         env:
         - name: LADDER_CACHE_PASSWORD
           valueFrom:
             secretKeyRef:
               name: ladder-secrets
               key: LADDER_CACHE_PASSWORD
+        args:
+        - --dir
+        - /data
+        - --maxmemory-policy
+        - noeviction
+        - --maxmemory
+        - 400mb
+        - --save
+        - 300 1
+        - --stop-writes-on-bgsave-error
+        - 'no'
         ports:
         - name: valkey
           containerPort: 6379
         resources:
           requests:
             cpu: 100m
-            memory: 640Mi
+            memory: 864Mi
           limits:
-            memory: 640Mi
+            memory: 864Mi
         readinessProbe:
           tcpSocket:
             port: valkey
@@ -1082,6 +1150,7 @@ spec:
       volumes:
       - name: data
         emptyDir: {}
+      priorityClassName: ladder-servers
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -1106,6 +1175,17 @@ spec:
   - port: http
     path: /metrics
     interval: 15s
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: ladder-router
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+value: 200000
+description: The router, above its servers.
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -1228,6 +1308,7 @@ data:
         policy:
           degraded_below: a100
           max_degraded_seconds: 600
+          resume: any
         rungs:
         - name: "h100"
           discover:
@@ -1265,6 +1346,154 @@ data:
           kind: cache
           ttl_seconds: 86400
           url: "redis://:${LADDER_CACHE_PASSWORD}@ladder-cache.fallback-ladder.svc:6379/0"
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: ladder-ray-store
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: 10Gi
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: ladder-ray-store
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/instance: ladder
+      app.kubernetes.io/component: ray-store
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: fallback-ladder
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/instance: ladder
+          app.kubernetes.io/component: router
+    ports:
+    - protocol: TCP
+      port: 6379
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: ladder-ray-store
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  selector:
+    app.kubernetes.io/instance: ladder
+    app.kubernetes.io/component: ray-store
+  ports:
+  - name: valkey
+    port: 6379
+    targetPort: valkey
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: ladder-ray-store
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: ladder
+      app.kubernetes.io/component: ray-store
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: ladder
+        app.kubernetes.io/component: ray-store
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      nodeSelector:
+        cloud.google.com/compute-class: ladder-router
+      securityContext:
+        fsGroup: 999
+      containers:
+      - name: valkey
+        image: valkey/valkey:9.1.3
+        command:
+        - valkey-server
+        args:
+        - --dir
+        - /data
+        - --maxmemory-policy
+        - noeviction
+        - --protected-mode
+        - 'no'
+        - --appendonly
+        - 'yes'
+        - --appendfsync
+        - always
+        - --save
+        - ''
+        ports:
+        - name: valkey
+          containerPort: 6379
+        resources:
+          requests:
+            cpu: 100m
+            memory: 512Mi
+          limits:
+            memory: 512Mi
+        readinessProbe:
+          tcpSocket:
+            port: valkey
+          periodSeconds: 10
+        livenessProbe:
+          tcpSocket:
+            port: valkey
+          periodSeconds: 10
+          failureThreshold: 6
+        securityContext:
+          allowPrivilegeEscalation: false
+          seccompProfile:
+            type: RuntimeDefault
+          runAsNonRoot: true
+          runAsUser: 999
+          runAsGroup: 999
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        volumeMounts:
+        - name: data
+          mountPath: /data
+      volumes:
+      - name: data
+        persistentVolumeClaim:
+          claimName: ladder-ray-store
+      priorityClassName: ladder-router
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -1336,6 +1565,8 @@ spec:
   excludeHeadPodFromServeSvc: true
   rayClusterDeletionDelaySeconds: 125
   rayClusterConfig:
+    gcsFaultToleranceOptions:
+      redisAddress: ladder-ray-store.fallback-ladder.svc:6379
     headGroupSpec:
       rayStartParams:
         num-cpus: '0'
@@ -1351,14 +1582,32 @@ spec:
           serviceAccountName: ladder-router
           nodeSelector:
             cloud.google.com/compute-class: ladder-router
+          priorityClassName: ladder-router
           topologySpreadConstraints:
           - maxSkew: 1
             topologyKey: kubernetes.io/hostname
+            whenUnsatisfiable: DoNotSchedule
+            labelSelector:
+              matchLabels:
+                app.kubernetes.io/instance: ladder
+                app.kubernetes.io/component: router
+            matchLabelKeys:
+            - pod-template-hash
+            - ray.io/cluster
+            - ray.io/node-type
+            minDomains: 2
+            nodeTaintsPolicy: Honor
+          - maxSkew: 1
+            topologyKey: topology.kubernetes.io/zone
             whenUnsatisfiable: ScheduleAnyway
             labelSelector:
               matchLabels:
                 app.kubernetes.io/instance: ladder
                 app.kubernetes.io/component: router
+            matchLabelKeys:
+            - pod-template-hash
+            - ray.io/cluster
+            - ray.io/node-type
           terminationGracePeriodSeconds: 135
           containers:
           - name: router
@@ -1448,20 +1697,40 @@ spec:
           labels:
             app.kubernetes.io/instance: ladder
             app.kubernetes.io/component: router
+          annotations:
+            fallback-ladder/revision: 1f744057d44d
         spec:
           enableServiceLinks: false
           automountServiceAccountToken: true
           serviceAccountName: ladder-router
           nodeSelector:
             cloud.google.com/compute-class: ladder-router
+          priorityClassName: ladder-router
           topologySpreadConstraints:
           - maxSkew: 1
             topologyKey: kubernetes.io/hostname
+            whenUnsatisfiable: DoNotSchedule
+            labelSelector:
+              matchLabels:
+                app.kubernetes.io/instance: ladder
+                app.kubernetes.io/component: router
+            matchLabelKeys:
+            - pod-template-hash
+            - ray.io/cluster
+            - ray.io/node-type
+            minDomains: 2
+            nodeTaintsPolicy: Honor
+          - maxSkew: 1
+            topologyKey: topology.kubernetes.io/zone
             whenUnsatisfiable: ScheduleAnyway
             labelSelector:
               matchLabels:
                 app.kubernetes.io/instance: ladder
                 app.kubernetes.io/component: router
+            matchLabelKeys:
+            - pod-template-hash
+            - ray.io/cluster
+            - ray.io/node-type
           terminationGracePeriodSeconds: 135
           containers:
           - name: router
@@ -1583,3 +1852,90 @@ spec:
   - port: serve
     path: /metrics
     interval: 15s
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: ladder-router
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  groups:
+  - name: fallback-ladder
+    rules:
+    - alert: LadderDegradedTooLong
+      expr: max by (namespace, job, ladder) (ladder_degraded_alert{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}) == 1
+      labels:
+        severity: critical
+      annotations:
+        summary: '{{ $labels.ladder }} has been degraded for longer than its max_degraded_seconds.'
+        description: '`ladder status` shows why each good rung is out.'
+    - alert: LadderDegraded
+      expr: max by (namespace, job, ladder) (ladder_degraded_seconds{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}) > 15 * 60
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ $labels.ladder }} has had no good rung up for {{ $value | humanizeDuration }}.'
+        description: '`ladder status` shows why each good rung is out.'
+    - alert: LadderSpilling
+      expr: |
+        sum by (namespace, job, ladder, rung) (rate(ladder_passed_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router",reason="full"}[5m]))
+          / ignoring (rung) group_left
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}[5m]))
+          > 0.25
+      for: 10m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ $value | humanizePercentage }} of requests to {{ $labels.ladder }} find {{ $labels.rung }} full.'
+        description: Add servers to the rung, or raise max_queue_seconds so that requests wait for it.
+    - alert: LadderServingFromCache
+      expr: |
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router",outcome=~"cached|static"}[5m]))
+          /
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}[5m]))
+          > 0.01
+      for: 2m
+      labels:
+        severity: critical
+      annotations:
+        summary: '{{ $value | humanizePercentage }} of requests to {{ $labels.ladder }} get a cached or static answer.'
+        description: No model could take them. `ladder status` shows which rungs are down or full.
+    - alert: LadderRefusingRequests
+      expr: |
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router",ladder!="none", outcome=~"refused|broken"}[5m]))
+          /
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}[5m]))
+          > 0.01
+      for: 2m
+      labels:
+        severity: critical
+      annotations:
+        summary: '{{ $value | humanizePercentage }} of requests to {{ $labels.ladder }} are refused or cut short.'
+        description: The router's log gives each rung's reason for every such request.
+    - alert: LadderRungFlapping
+      expr: max by (namespace, job, ladder, rung) (increase(ladder_transitions_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router",to="down"}[15m])) > 3.5
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ $labels.ladder }}/{{ $labels.rung }} has fallen at least 4 times in 15 minutes.'
+        description: '`ladder drain {{ $labels.ladder }}/{{ $labels.rung }} --for 30m` rests it while you look.'
+    - alert: LadderFileRefused
+      expr: min by (namespace, job) (ladder_config_valid{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}) == 0
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: The router refused its changed ladder file, and is using the last good one.
+        description: A restart would fail. `ladder status` shows the mistake.
+    - alert: LadderMetricsAbsent
+      expr: absent(ladder_config_valid{namespace="fallback-ladder",job="fallback-ladder/ladder-router"})
+      for: 5m
+      labels:
+        severity: warning
+      annotations:
+        summary: No router is being scraped, so no other ladder alert can fire.
+        description: Check that the router is running, and that Prometheus can reach its /metrics.

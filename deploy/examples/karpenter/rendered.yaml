@@ -48,6 +48,7 @@ spec:
     metadata:
       labels:
         fallback-ladder/rung: ladder-chat-h100
+        nvidia.com/gpu.present: 'true'
     spec:
       nodeClassRef:
         group: karpenter.k8s.aws
@@ -97,6 +98,7 @@ spec:
     metadata:
       labels:
         fallback-ladder/rung: ladder-chat-h100
+        nvidia.com/gpu.present: 'true'
     spec:
       nodeClassRef:
         group: karpenter.k8s.aws
@@ -174,6 +176,7 @@ spec:
     metadata:
       labels:
         fallback-ladder/rung: ladder-chat-a100
+        nvidia.com/gpu.present: 'true'
     spec:
       nodeClassRef:
         group: karpenter.k8s.aws
@@ -223,6 +226,7 @@ spec:
     metadata:
       labels:
         fallback-ladder/rung: ladder-chat-a100
+        nvidia.com/gpu.present: 'true'
     spec:
       nodeClassRef:
         group: karpenter.k8s.aws
@@ -300,6 +304,7 @@ spec:
     metadata:
       labels:
         fallback-ladder/rung: ladder-chat-l4
+        nvidia.com/gpu.present: 'true'
     spec:
       nodeClassRef:
         group: karpenter.k8s.aws
@@ -350,6 +355,7 @@ spec:
     metadata:
       labels:
         fallback-ladder/rung: ladder-chat-l4
+        nvidia.com/gpu.present: 'true'
     spec:
       nodeClassRef:
         group: karpenter.k8s.aws
@@ -543,12 +549,23 @@ spec:
       expireAfter: Never
       terminationGracePeriod: 24h
   limits:
-    cpu: '112'
+    cpu: '128'
   disruption:
     consolidationPolicy: WhenEmpty
     consolidateAfter: 30m
     budgets:
     - nodes: '1'
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: ladder-servers
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: servers
+value: 100000
+description: Model servers and their cache.
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -594,8 +611,8 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
+      maxSurge: 1
+      maxUnavailable: 0
   progressDeadlineSeconds: 7200
   selector:
     matchLabels:
@@ -619,10 +636,22 @@ spec:
         value: ladder-chat-h100
         effect: NoSchedule
         operator: Equal
-      terminationGracePeriodSeconds: 100
+      priorityClassName: ladder-servers
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: topology.kubernetes.io/zone
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            fallback-ladder/rung: ladder-chat-h100
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
+      terminationGracePeriodSeconds: 125
       containers:
       - name: server
-        image: vllm/vllm-openai:v0.33.0
+        image: vllm/vllm-openai:v0.35.0
         command:
         - vllm
         - serve
@@ -630,7 +659,7 @@ spec:
         - Qwen/Qwen2.5-72B-Instruct
         - --port=8000
         - --tensor-parallel-size=8
-        - --shutdown-timeout=95
+        - --shutdown-timeout=120
         - --enable-auto-tool-choice
         - --tool-call-parser=hermes
         lifecycle:
@@ -653,6 +682,7 @@ spec:
           requests:
             cpu: '16'
             memory: 64Gi
+            ephemeral-storage: 149Gi
             nvidia.com/gpu: '8'
           limits:
             nvidia.com/gpu: '8'
@@ -783,8 +813,8 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
+      maxSurge: 1
+      maxUnavailable: 0
   progressDeadlineSeconds: 7200
   selector:
     matchLabels:
@@ -808,10 +838,22 @@ spec:
         value: ladder-chat-a100
         effect: NoSchedule
         operator: Equal
-      terminationGracePeriodSeconds: 100
+      priorityClassName: ladder-servers
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: topology.kubernetes.io/zone
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            fallback-ladder/rung: ladder-chat-a100
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
+      terminationGracePeriodSeconds: 125
       containers:
       - name: server
-        image: vllm/vllm-openai:v0.33.0
+        image: vllm/vllm-openai:v0.35.0
         command:
         - vllm
         - serve
@@ -819,7 +861,7 @@ spec:
         - Qwen/Qwen2.5-72B-Instruct
         - --port=8000
         - --tensor-parallel-size=8
-        - --shutdown-timeout=95
+        - --shutdown-timeout=120
         - --enable-auto-tool-choice
         - --tool-call-parser=hermes
         lifecycle:
@@ -842,6 +884,7 @@ spec:
           requests:
             cpu: '16'
             memory: 64Gi
+            ephemeral-storage: 149Gi
             nvidia.com/gpu: '8'
           limits:
             nvidia.com/gpu: '8'
@@ -972,8 +1015,8 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
+      maxSurge: 1
+      maxUnavailable: 0
   progressDeadlineSeconds: 7200
   selector:
     matchLabels:
@@ -997,10 +1040,22 @@ spec:
         value: ladder-chat-l4
         effect: NoSchedule
         operator: Equal
-      terminationGracePeriodSeconds: 100
+      priorityClassName: ladder-servers
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: topology.kubernetes.io/zone
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            fallback-ladder/rung: ladder-chat-l4
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
+      terminationGracePeriodSeconds: 125
       containers:
       - name: server
-        image: vllm/vllm-openai:v0.33.0
+        image: vllm/vllm-openai:v0.35.0
         command:
         - vllm
         - serve
@@ -1008,7 +1063,7 @@ spec:
         - Qwen/Qwen2.5-7B-Instruct
         - --port=8000
         - --tensor-parallel-size=1
-        - --shutdown-timeout=95
+        - --shutdown-timeout=120
         - --max-model-len=8192
         - --enable-auto-tool-choice
         - --tool-call-parser=hermes
@@ -1032,6 +1087,7 @@ spec:
           requests:
             cpu: '2'
             memory: 8Gi
+            ephemeral-storage: 19Gi
             nvidia.com/gpu: '1'
           limits:
             nvidia.com/gpu: '1'
@@ -1184,13 +1240,30 @@ spec:
         value: ladder-chat-cpu
         effect: NoSchedule
         operator: Equal
+      priorityClassName: ladder-servers
       topologySpreadConstraints:
       - maxSkew: 1
         topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: DoNotSchedule
+        labelSelector:
+          matchLabels:
+            fallback-ladder/rung: ladder-chat-cpu
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
+        minDomains: 2
+        nodeTaintsPolicy: Honor
+      - maxSkew: 1
+        topologyKey: topology.kubernetes.io/zone
         whenUnsatisfiable: ScheduleAnyway
         labelSelector:
           matchLabels:
             fallback-ladder/rung: ladder-chat-cpu
+        matchLabelKeys:
+        - pod-template-hash
+        - ray.io/cluster
+        - ray.io/node-type
       terminationGracePeriodSeconds: 125
       containers:
       - name: server
@@ -1225,6 +1298,7 @@ spec:
           requests:
             cpu: '4'
             memory: 4Gi
+            ephemeral-storage: 7Gi
           limits:
             cpu: '4'
         startupProbe:
@@ -1406,32 +1480,32 @@ spec:
           esac
           exec valkey-server "$@" --requirepass "$LADDER_CACHE_PASSWORD"
         - valkey
-        args:
-        - --dir
-        - /data
-        - --maxmemory
-        - 256mb
-        - --maxmemory-policy
-        - allkeys-lru
-        - --save
-        - 300 1
-        - --stop-writes-on-bgsave-error
-        - 'no'
         env:
         - name: LADDER_CACHE_PASSWORD
           valueFrom:
             secretKeyRef:
               name: ladder-secrets
               key: LADDER_CACHE_PASSWORD
+        args:
+        - --dir
+        - /data
+        - --maxmemory-policy
+        - noeviction
+        - --maxmemory
+        - 400mb
+        - --save
+        - 300 1
+        - --stop-writes-on-bgsave-error
+        - 'no'
         ports:
         - name: valkey
           containerPort: 6379
         resources:
           requests:
             cpu: 100m
-            memory: 640Mi
+            memory: 864Mi
           limits:
-            memory: 640Mi
+            memory: 864Mi
         readinessProbe:
           tcpSocket:
             port: valkey
@@ -1458,6 +1532,7 @@ spec:
       volumes:
       - name: data
         emptyDir: {}
+      priorityClassName: ladder-servers
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -1482,6 +1557,17 @@ spec:
   - port: http
     path: /metrics
     interval: 15s
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: ladder-router
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+value: 200000
+description: The router, above its servers.
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -1634,6 +1720,7 @@ data:
         policy:
           degraded_below: a100
           max_degraded_seconds: 600
+          resume: any
         rungs:
         - name: "h100"
           discover:
@@ -1671,6 +1758,159 @@ data:
           kind: cache
           ttl_seconds: 86400
           url: "redis://:${LADDER_CACHE_PASSWORD}@ladder-cache.fallback-ladder.svc:6379/0"
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: ladder-ray-store
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: 10Gi
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: ladder-ray-store
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/instance: ladder
+      app.kubernetes.io/component: ray-store
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: fallback-ladder
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/instance: ladder
+          app.kubernetes.io/component: router
+    ports:
+    - protocol: TCP
+      port: 6379
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: ladder-ray-store
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  selector:
+    app.kubernetes.io/instance: ladder
+    app.kubernetes.io/component: ray-store
+  ports:
+  - name: valkey
+    port: 6379
+    targetPort: valkey
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: ladder-ray-store
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: ladder
+      app.kubernetes.io/component: ray-store
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: ladder
+        app.kubernetes.io/component: ray-store
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      nodeSelector:
+        fallback-ladder/rung: ladder-router
+      tolerations:
+      - key: fallback-ladder/rung
+        value: ladder-router
+        effect: NoSchedule
+        operator: Equal
+      securityContext:
+        fsGroup: 999
+      containers:
+      - name: valkey
+        image: valkey/valkey:9.1.3
+        command:
+        - valkey-server
+        args:
+        - --dir
+        - /data
+        - --maxmemory-policy
+        - noeviction
+        - --protected-mode
+        - 'no'
+        - --appendonly
+        - 'yes'
+        - --appendfsync
+        - always
+        - --save
+        - ''
+        ports:
+        - name: valkey
+          containerPort: 6379
+        resources:
+          requests:
+            cpu: 100m
+            memory: 512Mi
+          limits:
+            memory: 512Mi
+        readinessProbe:
+          tcpSocket:
+            port: valkey
+          periodSeconds: 10
+        livenessProbe:
+          tcpSocket:
+            port: valkey
+          periodSeconds: 10
+          failureThreshold: 6
+        securityContext:
+          allowPrivilegeEscalation: false
+          seccompProfile:
+            type: RuntimeDefault
+          runAsNonRoot: true
+          runAsUser: 999
+          runAsGroup: 999
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        volumeMounts:
+        - name: data
+          mountPath: /data
+      volumes:
+      - name: data
+        persistentVolumeClaim:
+          claimName: ladder-ray-store
+      priorityClassName: ladder-router
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -1742,6 +1982,8 @@ spec:
   excludeHeadPodFromServeSvc: true
   rayClusterDeletionDelaySeconds: 125
   rayClusterConfig:
+    gcsFaultToleranceOptions:
+      redisAddress: ladder-ray-store.fallback-ladder.svc:6379
     headGroupSpec:
       rayStartParams:
         num-cpus: '0'
@@ -1762,14 +2004,32 @@ spec:
             value: ladder-router
             effect: NoSchedule
             operator: Equal
+          priorityClassName: ladder-router
           topologySpreadConstraints:
           - maxSkew: 1
             topologyKey: kubernetes.io/hostname
+            whenUnsatisfiable: DoNotSchedule
+            labelSelector:
+              matchLabels:
+                app.kubernetes.io/instance: ladder
+                app.kubernetes.io/component: router
+            matchLabelKeys:
+            - pod-template-hash
+            - ray.io/cluster
+            - ray.io/node-type
+            minDomains: 2
+            nodeTaintsPolicy: Honor
+          - maxSkew: 1
+            topologyKey: topology.kubernetes.io/zone
             whenUnsatisfiable: ScheduleAnyway
             labelSelector:
               matchLabels:
                 app.kubernetes.io/instance: ladder
                 app.kubernetes.io/component: router
+            matchLabelKeys:
+            - pod-template-hash
+            - ray.io/cluster
+            - ray.io/node-type
           terminationGracePeriodSeconds: 135
           containers:
           - name: router
@@ -1859,6 +2119,8 @@ spec:
           labels:
             app.kubernetes.io/instance: ladder
             app.kubernetes.io/component: router
+          annotations:
+            fallback-ladder/revision: 38316c4db213
         spec:
           enableServiceLinks: false
           automountServiceAccountToken: true
@@ -1870,14 +2132,32 @@ spec:
             value: ladder-router
             effect: NoSchedule
             operator: Equal
+          priorityClassName: ladder-router
           topologySpreadConstraints:
           - maxSkew: 1
             topologyKey: kubernetes.io/hostname
+            whenUnsatisfiable: DoNotSchedule
+            labelSelector:
+              matchLabels:
+                app.kubernetes.io/instance: ladder
+                app.kubernetes.io/component: router
+            matchLabelKeys:
+            - pod-template-hash
+            - ray.io/cluster
+            - ray.io/node-type
+            minDomains: 2
+            nodeTaintsPolicy: Honor
+          - maxSkew: 1
+            topologyKey: topology.kubernetes.io/zone
             whenUnsatisfiable: ScheduleAnyway
             labelSelector:
               matchLabels:
                 app.kubernetes.io/instance: ladder
                 app.kubernetes.io/component: router
+            matchLabelKeys:
+            - pod-template-hash
+            - ray.io/cluster
+            - ray.io/node-type
           terminationGracePeriodSeconds: 135
           containers:
           - name: router
@@ -1999,3 +2279,90 @@ spec:
   - port: serve
     path: /metrics
     interval: 15s
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: ladder-router
+  namespace: fallback-ladder
+  labels:
+    app.kubernetes.io/managed-by: fallback-ladder
+    app.kubernetes.io/instance: ladder
+    fallback-ladder/part: router
+spec:
+  groups:
+  - name: fallback-ladder
+    rules:
+    - alert: LadderDegradedTooLong
+      expr: max by (namespace, job, ladder) (ladder_degraded_alert{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}) == 1
+      labels:
+        severity: critical
+      annotations:
+        summary: '{{ $labels.ladder }} has been degraded for longer than its max_degraded_seconds.'
+        description: '`ladder status` shows why each good rung is out.'
+    - alert: LadderDegraded
+      expr: max by (namespace, job, ladder) (ladder_degraded_seconds{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}) > 15 * 60
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ $labels.ladder }} has had no good rung up for {{ $value | humanizeDuration }}.'
+        description: '`ladder status` shows why each good rung is out.'
+    - alert: LadderSpilling
+      expr: |
+        sum by (namespace, job, ladder, rung) (rate(ladder_passed_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router",reason="full"}[5m]))
+          / ignoring (rung) group_left
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}[5m]))
+          > 0.25
+      for: 10m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ $value | humanizePercentage }} of requests to {{ $labels.ladder }} find {{ $labels.rung }} full.'
+        description: Add servers to the rung, or raise max_queue_seconds so that requests wait for it.
+    - alert: LadderServingFromCache
+      expr: |
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router",outcome=~"cached|static"}[5m]))
+          /
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}[5m]))
+          > 0.01
+      for: 2m
+      labels:
+        severity: critical
+      annotations:
+        summary: '{{ $value | humanizePercentage }} of requests to {{ $labels.ladder }} get a cached or static answer.'
+        description: No model could take them. `ladder status` shows which rungs are down or full.
+    - alert: LadderRefusingRequests
+      expr: |
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router",ladder!="none", outcome=~"refused|broken"}[5m]))
+          /
+        sum by (namespace, job, ladder) (rate(ladder_requests_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}[5m]))
+          > 0.01
+      for: 2m
+      labels:
+        severity: critical
+      annotations:
+        summary: '{{ $value | humanizePercentage }} of requests to {{ $labels.ladder }} are refused or cut short.'
+        description: The router's log gives each rung's reason for every such request.
+    - alert: LadderRungFlapping
+      expr: max by (namespace, job, ladder, rung) (increase(ladder_transitions_total{namespace="fallback-ladder",job="fallback-ladder/ladder-router",to="down"}[15m])) > 3.5
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ $labels.ladder }}/{{ $labels.rung }} has fallen at least 4 times in 15 minutes.'
+        description: '`ladder drain {{ $labels.ladder }}/{{ $labels.rung }} --for 30m` rests it while you look.'
+    - alert: LadderFileRefused
+      expr: min by (namespace, job) (ladder_config_valid{namespace="fallback-ladder",job="fallback-ladder/ladder-router"}) == 0
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: The router refused its changed ladder file, and is using the last good one.
+        description: A restart would fail. `ladder status` shows the mistake.
+    - alert: LadderMetricsAbsent
+      expr: absent(ladder_config_valid{namespace="fallback-ladder",job="fallback-ladder/ladder-router"})
+      for: 5m
+      labels:
+        severity: warning
+      annotations:
+        summary: No router is being scraped, so no other ladder alert can fire.
+        description: Check that the router is running, and that Prometheus can reach its /metrics.

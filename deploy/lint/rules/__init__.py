@@ -5,6 +5,7 @@ from fallback_ladder.deploy.lint.rules import (
     class_machines,
     class_order,
     class_settings,
+    fit,
     general,
     karpenter,
     policies,
@@ -14,7 +15,7 @@ from fallback_ladder.deploy.lint.rules import (
 
 FAMILIES = {"G": "General", "C": "ComputeClasses", "W": "Workloads", "K": "Karpenter", "P": "Policies"}
 
-_MODULES = (general, class_machines, class_order, class_settings, steering, recovery, karpenter, policies)
+_MODULES = (general, class_machines, class_order, class_settings, steering, fit, recovery, karpenter, policies)
 _FOUND = [value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule)]
 
 RULES = {rule.id: rule for rule in sorted(_FOUND, key=lambda rule: (list(FAMILIES).index(rule.id[0]), rule.id))}

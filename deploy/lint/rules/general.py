@@ -89,7 +89,7 @@ def _is_on_the_node_side(manifest: Manifest) -> bool:
 
 @rule("G02", "error", _fillable)
 def leftover_placeholder(subject: _Fillable) -> Iterator[Fault]:
-    """A leftover `${X}`, `<X>`, `{{ X }}` or `A | B` in a class, pool, node class, quota or flavor, or in the
+    """A leftover `${X}`, `$x`, `<X>`, `{{ X }}` or `A | B` in a class, pool, node class, quota or flavor, or in the
     placement or image of a workload that uses one.
 
     The API server takes a placeholder wherever it takes free text, and the object then matches nothing.

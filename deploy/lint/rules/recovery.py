@@ -42,7 +42,7 @@ def _workloads_and_budgets(inputs: Inputs) -> list[Workload | _Related]:
 @rule("W07", "warning", _workloads_and_budgets)
 def cannot_be_moved(subject: Workload | _Related) -> Iterator[Fault]:
     """A disruption budget that allows no disruption, `safe-to-evict: "false"` or `do-not-disrupt`; or a shutdown of
-    more than 15 seconds on GKE Spot.
+    more than 15 seconds on GKE Spot, which is an info if the class has other sources too.
 
     The pod can never be drained, which blocks the climb back and the replacement of its node.
     """
@@ -61,7 +61,9 @@ def cannot_be_moved(subject: Workload | _Related) -> Iterator[Fault]:
     if limits and (grace.integer or 0) > min(limits):
         fix = f"finish within {min(limits)} s, or raise `{SHUTDOWN_GRACE}` on the Spot rules"
         why = "GKE kills the pod when the Spot notice runs out, and its streams are cut."
-        yield Fault(grace, f"expects {grace.integer} s to shut down, but gets {min(limits)} s on Spot", fix, why=why)
+        message = f"expects {grace.integer} s to shut down, but gets {min(limits)} s on Spot"
+        is_mixed = len(limits) < sum(len(chosen.priorities) for chosen in subject.classes)  # the other nodes allow it
+        yield Fault(grace, message, fix, "info" if is_mixed else "warning", why)
 
 
 def _spot_seconds(chosen: ComputeClass, priority: Priority) -> int:

@@ -101,23 +101,6 @@ def class_plus_machine_selector(workload: Workload) -> Iterable[Fault]:
     return _in_every_alternative(workload, check)
 
 
-@rule("W03", "warning", workloads)
-def more_gpus_than_a_rule_offers(workload: Workload) -> Iterator[Fault]:
-    """A pod that asks for more GPUs than some rule of its class offers.
-
-    That rule is dead for this pod, so the ladder is shorter than it looks.
-    """
-    for chosen in workload.classes:
-        wanted = workload.requested(GPU)
-        if small := [each for each in chosen.priorities if each.gpus is not None and each.gpus < wanted]:
-            offers = ", ".join(f"{each} offers {each.gpus}" for each in small)
-            at = next(
-                (each for c in workload.pod["containers"] if (each := c.at("resources.limits")[GPU])), workload.pod
-            )
-            fix = "size the pod for the smallest rule, or give that rule a class and a workload of its own"
-            yield Fault(at, f"asks for {wanted} of {GPU}, but in {chosen.manifest.title} {offers}", fix)
-
-
 @rule("W04", "info", workloads)
 def no_gpu_toleration(workload: Workload) -> Iterator[Fault]:
     """No `nvidia.com/gpu` toleration on a pod for GPU nodes. If the pod requests no GPU, this is a warning.

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from fallback_ladder.deploy.accelerators import EC2_MACHINES
 from fallback_ladder.deploy.lint.field import Field
 from fallback_ladder.deploy.lint.manifest import Inputs, Manifest
 
@@ -18,6 +19,8 @@ _ACCELERATOR_LABEL = re.compile(r"/(instance|sku)-(gpu|accelerator)-")
 _MACHINE_LABEL = re.compile(r"/(instance-(type|family|category)|sku-(name|family))$")
 # EC2's g, gr, p, inf, trn and dl families and Azure's N series.
 _ACCELERATED_MACHINE = re.compile(r"(g|gr|p|inf|trn|dl)(\d.*)?|(Standard_)?N([CDV].*)?")
+_INSTANCE_TYPE = "node.kubernetes.io/instance-type"
+_SIZED_LIKE_G6 = re.compile(r"^(g4dn|g5|g6e|gr6)\.")  # each size has as many GPUs as g6's
 
 
 @dataclass(eq=False)
@@ -61,6 +64,25 @@ class Pool:
         if any(taint["key"].text in ACCELERATOR_RESOURCES for taint in self.node["taints"]):
             return True
         return any(map(_needs_an_accelerator, self.node["requirements"]))
+
+    def listed(self, key: str) -> list[str]:
+        return [
+            text for each in self.requirements_on(key) if each["operator"].text == "In" for text in each["values"].texts
+        ]
+
+    @property
+    def accelerators(self) -> set[str]:
+        """The GPUs of the instance types that are known here."""
+        return {EC2_MACHINES[name].accelerator for name in self.listed(_INSTANCE_TYPE) if name in EC2_MACHINES}
+
+    @property
+    def most_gpus(self) -> int | None:
+        """On its largest machine, where the requirements show it."""
+        machines = [EC2_MACHINES.get(_SIZED_LIKE_G6.sub("g6.", name)) for name in self.listed(_INSTANCE_TYPE)]
+        if machines and all(machines):
+            return max(machine.gpus for machine in machines if machine)
+        counts = self.listed(f"{NODE_CLASS_GROUP}/instance-gpu-count")
+        return max((int(count) for count in counts if re.fullmatch(r"[0-9]{1,3}", count)), default=None)
 
     @property
     def node_class(self) -> Manifest | None:

@@ -37,6 +37,7 @@ def command(
     Example:
       ladder check ladder.yaml --probe
     """
+    from fallback_ladder.deploy.advice import impossible_counts, server_warnings
     from fallback_ladder.rungs.config import printable
     from fallback_ladder.rungs.config.advice import disappointments
     from fallback_ladder.rungs.config.json_schema import json_schema
@@ -49,7 +50,7 @@ def command(
         return
     source = read_source(file)
     with reporting_mistakes():
-        settings = source.settings(secrets=probe)
+        settings = source.settings(secrets=probe, rules=[impossible_counts])
     typer.echo(printable(f"{source.name} is valid."))
     results = _probe(settings) if probe else {}
     for line in _outline(settings, results):
@@ -61,8 +62,11 @@ def command(
         for place, seen in results.items()
         if (stated := [one.context_tokens for one in seen if one.context_tokens])
     }
-    for problem in source.locate(disappointments(settings, contexts)):
+    for problem in source.locate([*disappointments(settings, contexts), *server_warnings(settings)]):
         typer.echo(f"warning: {problem}")
+    for (ladder, rung), seen in results.items():
+        for warning in filter(None, (one.warning for one in seen)):
+            typer.echo(printable(f"warning: {ladder}/{rung}: {warning}"))
     if failed := sum(any(one.verdict == "failed" for one in seen) for seen in results.values()):
         fail(f"{failed} of {len(results)} rungs failed the probe.", FAILED)
 

@@ -1,14 +1,16 @@
 """`ladder init`: print a file to start from."""
 
 from importlib.resources import files
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
+
+from fallback_ladder.cli.render import Target
 
 
 def command(
     target: Annotated[
-        Literal["gke", "karpenter"] | None,
+        Target | None,
         typer.Option(help="Give the rungs machines, for `ladder render`.", case_sensitive=False),
     ] = None,
 ) -> None:
@@ -18,5 +20,5 @@ def command(
     Example:
       ladder init > ladder.yaml
     """
-    path = f"deploy/starters/{target}.yaml" if target else "rungs/config/starter.yaml"
+    path = f"deploy/starters/{target.canonical}.yaml" if target else "rungs/config/starter.yaml"
     typer.echo(files("fallback_ladder").joinpath(path).read_text("utf-8"), nl=False)

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 class Target(StrEnum):
     GKE = "gke"
     KARPENTER = "karpenter"
+    EKS = "eks"
+
+    @property
+    def canonical(self) -> Literal["gke", "karpenter"]:
+        return "gke" if self is Target.GKE else "karpenter"
 
 
 class Part(StrEnum):
@@ -29,7 +34,10 @@ class RouterKind(StrEnum):
 
 
 TargetOption = Annotated[
-    Target, typer.Option("--target", help="GKE ComputeClasses, or Karpenter NodePools on EC2.", case_sensitive=False)
+    Target,
+    typer.Option(
+        "--target", help="GKE ComputeClasses, or Karpenter NodePools on EC2 (also `eks`).", case_sensitive=False
+    ),
 ]
 OnlyOption = Annotated[
     list[Part] | None, typer.Option("--only", help="Just this part. May be repeated.", case_sensitive=False)
@@ -64,7 +72,7 @@ def rendered(file: Path | None, target: Target, only: list[Part] | None, router:
     """Render, and print the notes. A mistake in the file ends the command with status 2."""
     from fallback_ladder.deploy.render import Options, render
 
-    options = Options(target.value, tuple(part.value for part in only or ()), router.value)
+    options = Options(target.canonical, tuple(part.value for part in only or ()), router.value)
     with reporting_mistakes():
         result = render(read_source(file), options)
     for note in result.notes:

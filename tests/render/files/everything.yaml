@@ -7,6 +7,7 @@ deploy:
   secret: keys
   router:
     replicas: 3
+    storage_class: fast
     annotations: {example.com/owner: search}
     pod: {containers: [{name: router, resources: {limits: {memory: 6Gi}}}]}
   cache: {args: [--loglevel, warning]}
@@ -29,9 +30,10 @@ ladders:
           zones: [us-central1-a, us-central1-b, us-east-1a]
           reservations: [{name: first, zone: us-central1-a}, {name: second, project: other}, cr-0123456789abcdef0]
           replicas: {min: 1, max: 4}
+          args: &tools [--enable-auto-tool-choice, --tool-call-parser=llama3_json]
       - name: tpu
         model: org/large
-        nodes: {accelerator: tpu-v6e-slice, topology: 2x4, zones: us-east5-b, reservations: [slices]}
+        nodes: {accelerator: tpu-v6e-slice, topology: 2x4, zones: us-east5-b, reservations: [slices], args: *tools}
       - name: a100
         model: org/medium
         discover: {selector: {app: a100}, namespace: models, port: 9000}
@@ -43,7 +45,7 @@ ladders:
           consolidation_minutes: 90
           replicas: 2
           image: registry.example.com/vllm:1
-          args: [--max-num-seqs, 64]
+          args: [--enable-auto-tool-choice, --tool-call-parser, hermes, --max-num-seqs, 64]
           pod:
             priorityClassName: serving
             tolerations: [{key: team, operator: Exists}]
@@ -66,4 +68,4 @@ ladders:
       - {name: sorry, kind: static, text: "No: costs $${5}\nTry \"later\""}
   Code v2.1:
     rungs:
-      - {name: l4, model: org/small, nodes: {accelerator: nvidia-l4, count: 2}}
+      - {name: l4, model: org/small, supports: json, nodes: {accelerator: nvidia-l4, count: 2}}

@@ -1,0 +1,58 @@
+# A Fallback Ladder file for EKS. `ladder render --target karpenter` turns it into a whole deployment.
+# Applied as it stands, it keeps eight H100s running and asks for more under load.
+version: 1
+
+deploy:
+  name: released
+  namespace: released
+  image: "${LADDER_IMAGE:-fallback-ladder:0.1.0}"  # built from deploy/Dockerfile; filled in as you render
+  aws:
+    cluster: "${CLUSTER_NAME:-my-cluster}"  # the karpenter.sh/discovery tag on subnets and security groups
+    ami: al2023@v20261107                   # pin a release that exists for your Kubernetes version
+  # tenancy: {editors: [platform], admission: audit, kueue: true}
+
+keys:                              # read in the cluster, from the Secret ladder-secrets
+  - {name: app, key: "${APP_KEY}"}
+  - {name: ops, key: "${OPS_KEY}", admin: true}
+
+ladders:
+  chat:                            # the `model` that clients ask for
+    policy:
+      degraded_below: a100
+      max_degraded_seconds: 600    # alert after this long below the A100s
+    rungs:                         # best first
+      - name: h100
+        model: Qwen/Qwen2.5-72B-Instruct
+        nodes:
+          accelerator: nvidia-h100-80gb
+          count: 8                 # GPUs per pod
+          sources: [on_demand, spot]   # best first; one NodePool each
+          # To use a reservation, put `reservation` first in `sources`, and name it:
+          # reservations: [cr-0123456789abcdef0]
+          replicas: {min: 1, max: 2}
+          args: &tools [--enable-auto-tool-choice, --tool-call-parser=hermes]
+      - name: a100
+        model: Qwen/Qwen2.5-72B-Instruct   # the same model, so a broken stream can go on here
+        nodes:
+          accelerator: nvidia-a100-80gb
+          count: 8                 # EC2 sells A100s by the eight
+          sources: [on_demand, spot]
+          replicas: {min: 0, max: 2}   # from zero, once requests reach this rung
+          args: *tools
+      - name: l4
+        model: Qwen/Qwen2.5-7B-Instruct
+        context_tokens: 8192
+        nodes:
+          accelerator: nvidia-l4
+          machine_types: [g6.2xlarge, g6.4xlarge]
+          sources: [on_demand, spot]
+          replicas: {min: 0, max: 8}
+          args: *tools
+      - name: cpu                  # the floor: quantized, on demand and always warm
+        kind: local
+        model: HuggingFaceTB/SmolLM2-360M-Instruct
+        nodes:
+          replicas: {min: 2, max: 4}
+      - name: cached               # Valkey in the cluster
+        kind: cache
+        ttl_seconds: 86400
