@@ -1,5 +1,5 @@
 #!/bin/sh
-# Write the examples again from the starter files.
+# Write the examples again from the starter files, and copy the alert rules into the chart.
 set -eu
 cd "$(dirname "$0")"
 unset LADDER_IMAGE CLUSTER_NAME
@@ -7,3 +7,4 @@ for target in gke karpenter; do
   cp "../starters/$target.yaml" "$target/ladder.yaml"
   uv run ladder render "$target/ladder.yaml" --target "$target" > "$target/rendered.yaml"
 done
+cp ../monitoring/rules.yaml ../chart/rules.yaml
