@@ -75,7 +75,7 @@ def test_the_rendered_ladder_still_embeds_with_one_model(run, model):
     objects = [one for one in yaml.safe_load_all(result.stdout) if one]
     (written,) = [one["data"]["ladder.yaml"] for one in objects if "ladder.yaml" in one.get("data", {})]
     assert Source("ladder.yaml", written).settings().ladders["vectors"].embedding_model == model
-    gpu, cpu = [one["spec"]["template"]["spec"]["containers"][0] for one in objects if one["kind"] == "Deployment"]
+    gpu, cpu, _ = [one["spec"]["template"]["spec"]["containers"][0] for one in objects if one["kind"] == "Deployment"]
     assert gpu["args"][0] == cpu["args"][0] == model
     assert "--runner=pooling" in gpu["args"]
     assert cpu["command"] == ["ladder", "model", "serve"]
