@@ -302,15 +302,15 @@ def restart_dead_haproxy() -> int | None:
     """
     import ray
 
-    proxies = import_module("ray.serve.context")._get_global_client()._controller.get_proxies
+    client = import_module("ray.serve.context")._get_global_client(raise_if_no_controller_running=False)
     try:
-        for manager in ray.get(proxies.remote(), timeout=5).values():
+        for manager in ray.get(client._controller.get_proxies.remote(), timeout=5).values() if client else ():
             status: int | None = ray.get(manager.__ray_call__.remote(_restart_if_dead), timeout=5)
             return status
     except ray.exceptions.RayTaskError as error:
         raise AttributeError(error.cause) from None
     except ray.exceptions.RayError:
-        pass  # the manager is busy or is being replaced, which is Serve's own business
+        pass  # the manager is busy or is being replaced, and the next call tries again
     return None
 
 

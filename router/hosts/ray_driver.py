@@ -32,6 +32,7 @@ from fallback_ladder.rungs.config.source import Rule
 APPLICATION = "ladder"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _FINAL_EVENTS_SECONDS = 3.0  # for replicas to send their error events
+_HAPROXY_POLL_SECONDS = 2.0
 _LOST_SECONDS = 120.0  # after this long with no replica it exits, so that a supervisor can start it again
 
 log = logging.getLogger(__name__)
@@ -116,10 +117,10 @@ class _Driver:
     async def _supervise(self, board: Board, url: str, ready: Ready) -> None:
         is_announced, seen_at = False, time.monotonic()
         stop_at = float("inf")
+        if not self._is_remote and ray_settings.has_haproxy():
+            self._haproxy_watch = asyncio.create_task(_keep_haproxy_running())  # apart, so that it delays no drain
         while time.monotonic() < stop_at:
             await self._send(board, orders := self._orders())
-            if not self._is_remote and ray_settings.has_haproxy():
-                await _keep_haproxy_running()
             overview = None
             with suppress(BoardUnreachable):
                 overview = await board.overview()
@@ -164,8 +165,10 @@ class _Driver:
 
 
 async def _keep_haproxy_running() -> None:
-    if (status := await asyncio.to_thread(internals.restart_dead_haproxy)) is not None:
-        log.warning("HAProxy ended with status %d, which cut its open requests. It is being started again.", status)
+    while True:
+        await asyncio.sleep(_HAPROXY_POLL_SECONDS)
+        if (status := await asyncio.to_thread(internals.restart_dead_haproxy)) is not None:
+            log.warning("HAProxy ended with status %d, cutting its open requests. It is being started again.", status)
 
 
 def _on_signals(handler: Any) -> None:
