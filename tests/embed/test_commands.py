@@ -68,6 +68,13 @@ async def test_a_probe_compares_every_rungs_vectors_including_the_cpu_models(run
     assert "is a model for `task: embed`, and this ladder's is `rerank`" in other.stdout
 
 
+async def test_status_shows_the_reference_and_who_disagrees(ladder, embedder):
+    router = await ladder({"best": await embedder(), "wrong": await embedder(width=48)})
+    result = await asyncio.to_thread(CliRunner().invoke, app, ["status", "--url", router.url])
+    assert "vectors: serving from best, vectors of 64 dimensions as set by best" in result.stdout
+    assert "they have 48 dimensions, not 64" in " ".join(result.stdout.split())
+
+
 @pytest.mark.parametrize("model", [MINILM, "/models/minilm"])
 def test_the_rendered_ladder_still_embeds_with_one_model(run, model):
     content = text(f"model: {model}, nodes: {{accelerator: nvidia-l4}}", f"kind: local, model: {model}")

@@ -36,6 +36,7 @@ def quantize(model: Model = DEFAULT_MODEL, quantization: QuantizationOption = "q
     \b
     Example:
       ladder model quantize HuggingFaceTB/SmolLM2-135M-Instruct --quantization q4_0
+      ladder model quantize sentence-transformers/all-MiniLM-L6-v2
     """
     spec = _spec(model, quantization)
     try:

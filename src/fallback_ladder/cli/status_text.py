@@ -49,6 +49,8 @@ def _notices(status: Json, trouble: Exception | None) -> Iterator[Line]:
 
 def _headline(name: str, ladder: Json) -> Iterator[Line]:
     text = f"{name}: serving from {ladder['rung'] or 'nothing'}"
+    if reference := ladder.get("reference"):  # an older router sends none
+        text += f", vectors of {reference['dimensions']:,} dimensions as set by {reference['rung']}"
     if ladder["degraded"]:
         text += f", degraded for {duration(ladder['degraded_seconds'])}"
     if ladder["alert"]:
