@@ -5,10 +5,10 @@ import base64
 import hmac
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -22,7 +22,7 @@ from .source import locate
 from .spec import ModelError, ModelSpec
 
 _LARGEST_BODY = 64 * 2**20
-_TURN_TOKENS = 512  # a large batch makes way for other requests after this much work
+_TURN_TOKENS = 256  # a large batch makes way for other requests after this much work
 _SHORTEST_CUT = 4  # room for a pair's three special tokens
 
 
@@ -144,8 +144,8 @@ class _Service:
         keep = limit if keep == -1 else keep
         if keep is not None and not _SHORTEST_CUT <= keep <= limit:
             raise _Refused(f"truncate_prompt_tokens must be -1, or from {_SHORTEST_CUT} to {limit}.")
-        inputs = await self._in_turn(self._encoder.tokenize, texts, keep)
-        parts = [await self._in_turn(self._run_timed, turn) for turn in _turns(inputs)]
+        inputs, loop = await asyncio.to_thread(self._encoder.tokenize, texts, keep), asyncio.get_running_loop()
+        parts = [await loop.run_in_executor(self._worker, self._run_timed, turn) for turn in _turns(inputs)]
         tokens = sum(count for _, count in parts)
         return np.concatenate([rows for rows, _ in parts]), {"prompt_tokens": tokens, "total_tokens": tokens}
 
@@ -154,9 +154,6 @@ class _Service:
         rows, tokens = self._encoder.run(inputs)
         self._tokens, self._seconds = self._tokens + tokens, self._seconds + time.monotonic() - started
         return rows, tokens
-
-    async def _in_turn(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._worker, work, *arguments)
 
 
 def _turns(inputs: list[Input]) -> Iterator[list[Input]]:

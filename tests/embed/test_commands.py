@@ -1,12 +1,14 @@
 """Embedding and reranking ladders in the file, `check --probe` and `render`."""
 
 import asyncio
+import shlex
 
 import pytest
 import yaml
 from typer.testing import CliRunner
 
 from fallback_ladder.cli import app
+from fallback_ladder.cli.serve import _summary
 from fallback_ladder.rungs.config import ConfigError, Source
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -73,6 +75,14 @@ async def test_status_shows_the_reference_and_who_disagrees(ladder, embedder):
     result = await asyncio.to_thread(CliRunner().invoke, app, ["status", "--url", router.url])
     assert "vectors: serving from best, vectors of 64 dimensions as set by best" in result.stdout
     assert "they have 48 dimensions, not 64" in " ".join(result.stdout.split())
+
+
+@pytest.mark.parametrize("task", ["embed", "rerank"])
+async def test_the_request_that_serve_suggests_works(ladder, embedder, task):
+    router = await ladder({"only": await embedder()}, task=task)
+    *_, url, _, body = shlex.split(_summary(router.url, await router.status(), has_keys=False).splitlines()[-1])
+    async with router.http.post(url.removeprefix(router.url), data=body) as response:
+        assert response.status == 200
 
 
 @pytest.mark.parametrize("model", [MINILM, "/models/minilm"])

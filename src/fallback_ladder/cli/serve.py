@@ -20,6 +20,11 @@ from fallback_ladder.cli.shared import (
 if TYPE_CHECKING:
     from fallback_ladder.router.observe.view import Json
 
+_EXAMPLES: dict[str, tuple[str, "Json"]] = {
+    "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Say hello."}]}),
+    "embed": ("embeddings", {"input": "Hello."}),
+    "rerank": ("rerank", {"query": "A greeting", "documents": ["Goodbye.", "Hello."]}),
+}
 _NO_HAPROXY = (
     "Ray has no HAProxy here, so requests pass through its Python proxy, at about 14 times the CPU. "
     "--no-ray avoids that cost."
@@ -91,7 +96,9 @@ def _summary(url: str, status: "Json", has_keys: bool) -> str:
             detail = rung["reason"] or endpoint.get("model") or ""
             detail += " (simulated)" if endpoint.get("simulated") else ""
             lines.append(f"    {rung['name']:{width}}  {rung['state']:4}  {detail}".rstrip())
-    body = {"model": next(iter(status["ladders"])), "messages": [{"role": "user", "content": "Say hello."}]}
+    first = next(iter(status["ladders"]))
+    route, fields = _EXAMPLES[status["ladders"][first]["task"]]
+    body = {"model": first, **fields}
     key = ' -H "Authorization: Bearer $LADDER_API_KEY"' if has_keys else ""
-    lines += ["Try it:", f"  curl -i {url}/v1/chat/completions{key} -d {shlex.quote(json.dumps(body))}"]
+    lines += ["Try it:", f"  curl -i {url}/v1/{route}{key} -d {shlex.quote(json.dumps(body))}"]
     return "\n".join(map(printable, lines))
