@@ -34,6 +34,7 @@ class Reply(NamedTuple):
     """The answer as an engine ends it when it is told to abort after this many tokens."""
     ignoring: Callable[[str], "Reply"]
     """The answer of a server that does not know this field of the request."""
+    is_continuation: bool = False
 
     def head(self, extra: bytes = b"") -> bytes:
         kind = b"text/event-stream" if self.is_stream else b"application/json"
@@ -133,6 +134,12 @@ def _ignoring(field: str) -> Callable[[Reply, Random], list[Step]]:
     return lambda reply, chance: _split(reply.ignoring(field).wire(), chance, 2)
 
 
+def _rest_as_reasoning(reply: Reply, chance: Random) -> list[Step]:
+    """As vLLM does where the chat template leaves no closed think block before a prefill."""
+    name = b'"reasoning":' if reply.is_continuation else b'"content":'
+    return _split(reply.wire([event.replace(b'"content":', name) for event in reply.events]), chance, 2)
+
+
 def _fixed(wire: bytes) -> Callable[[Reply, Random], list[Step]]:
     return lambda reply, chance: [wire]
 
@@ -149,6 +156,7 @@ FAULTS = {
     "broken JSON": Fault(_broken_json),
     "abort": Fault(lambda reply, chance: _split(reply.wire(reply.aborted(chance.randrange(6))), chance, 1)),
     "starts again": Fault(_ignoring("continue_final_message")),
+    "rest as reasoning": Fault(_rest_as_reasoning),
     "unasked gzip": Fault(_compressed),
     "500": Fault(_fixed(response(500, _ERROR))),
     "429": Fault(_fixed(response(429, _ERROR, b"retry-after: 0\r\n")), weight=0.05, overloads=True),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fallback_ladder.loadtests.chaos.answers import Shape, tool_name
 from fallback_ladder.loadtests.chaos.apis import CHAT, TEXT, Api, Json
 from fallback_ladder.loadtests.chaos.batch_apis import BASE64_EMBEDDINGS, EMBEDDINGS, INPUTS, RERANK
+from fallback_ladder.loadtests.chaos.block_apis import MESSAGES, RESPONSES
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,10 @@ class Kind:
 
 _SCHEMA = {"type": "object", "properties": {"value": {"type": "string"}}}
 _TOOLS = {"tools": [{"type": "function", "function": {"name": tool_name(n), "parameters": _SCHEMA}} for n in (0, 1)]}
+_RESPONSES_TOOLS = {"tools": [{"type": "function", "name": tool_name(n), "parameters": _SCHEMA} for n in (0, 1)]}
+_MESSAGES_TOOLS = {"tools": [{"name": tool_name(n), "input_schema": _SCHEMA} for n in (0, 1)]}
 _JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "value", "schema": _SCHEMA}}}
-_HOLD_ALL = {"x-ladder-hold": "all"}
+_HOLD_ALL, _HOLD_NONE = {"x-ladder-hold": "all"}, {"x-ladder-hold": "none"}
 _VECTORS = Shape(words=(INPUTS, INPUTS))
 _TURN = Shape(reasoning=True, calls=2)
 
@@ -43,10 +46,18 @@ KINDS = {
     "reasoning": Kind(CHAT, Shape(reasoning=True)),
     "calls": Kind(CHAT, Shape(text=False, calls=2), _TOOLS),
     "agent": Kind(CHAT, _TURN, _TOOLS),
-    "agent-hold-none": Kind(CHAT, _TURN, _TOOLS, {"x-ladder-hold": "none"}, continues=False),
+    "agent-hold-none": Kind(CHAT, _TURN, _TOOLS, _HOLD_NONE, continues=False),
     "agent-hold-all": Kind(CHAT, _TURN, _TOOLS, _HOLD_ALL),
     "json-hold-all": Kind(CHAT, Shape(json=True), _JSON, _HOLD_ALL),
     "choices-hold-all": Kind(CHAT, fields={"n": 2}, headers=_HOLD_ALL, choices=2),
+    "responses": Kind(RESPONSES, Shape(lines=True)),
+    "responses-limited": Kind(RESPONSES, fields={"max_output_tokens": 6}, limit=6),
+    "responses-agent": Kind(RESPONSES, _TURN, _RESPONSES_TOOLS),
+    "responses-hold-all": Kind(RESPONSES, _TURN, _RESPONSES_TOOLS, _HOLD_ALL),
+    "messages": Kind(MESSAGES),
+    "messages-limited": Kind(MESSAGES, fields={"max_tokens": 6}, limit=6),
+    "messages-agent": Kind(MESSAGES, _TURN, _MESSAGES_TOOLS),
+    "messages-hold-none": Kind(MESSAGES, _TURN, _MESSAGES_TOOLS, _HOLD_NONE, continues=False),
     "embeddings": Kind(EMBEDDINGS, _VECTORS, ladder="embed"),
     "embeddings-base64": Kind(BASE64_EMBEDDINGS, _VECTORS, {"encoding_format": "base64"}, ladder="embed"),
     "rerank": Kind(RERANK, Shape(words=(1, 1)), ladder="rerank"),

@@ -30,7 +30,7 @@ def reply_to(body: Json, tenant: str, model: str) -> Reply:
         if shape.calls and not body.get("tools"):
             choices = [[token for token in choices[0] if token.part in ("reasoning", "text")]]
         if asked[3] and (not is_chat or body.get("continue_final_message")):
-            choices[0], prefilled = _after(choices[0], asked[3])
+            choices[0], prefilled = _after(choices[0], asked[3].rpartition("</think>\n\n")[2])
     limit = body.get("max_completion_tokens") or body.get("max_tokens") or 10**6
     writer = _Writer(body, model, PROMPT_TOKENS + prefilled)
     finishes = ["length" if len(each) >= limit else "tool_calls" if _has_calls(each) else "stop" for each in choices]
@@ -43,7 +43,7 @@ def reply_to(body: Json, tenant: str, model: str) -> Reply:
         return writer.write([each[:after] for each in choices], ["abort"] * len(choices))
 
     events, before_finish = writer.write(choices, finishes), len(choices) + sum(map(len, choices))
-    return Reply(writer.is_stream, events, before_finish, aborted, ignoring)
+    return Reply(writer.is_stream, events, before_finish, aborted, ignoring, prefilled > 0)
 
 
 def _batch_reply(body: Json, tenant: str, model: str) -> Reply:
