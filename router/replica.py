@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fallback_ladder.router.clock import TICK_SECONDS, Clock
+from fallback_ladder.router.core import pooling, priority
 from fallback_ladder.router.fleet.board import Board
 from fallback_ladder.router.fleet.member import BoardUnreachable, Member
 from fallback_ladder.router.fleet.messages import Bulletin, Orders, Phase, Report
@@ -119,7 +120,7 @@ class Replica:
         """Every deadline is checked here, so that no request needs a timer of its own."""
         while True:
             now = self._clock.tick()
-            for check in (self.handler.tick, *(prober.tick for prober in self.registry.probers.values())):
+            for check in (self._review, self.handler.tick, *(prober.tick for prober in self.registry.probers.values())):
                 try:
                     check(now)
                 except Exception:
@@ -127,6 +128,9 @@ class Replica:
             if self._cut_at is not None and now >= self._cut_at:
                 self.handler.cut()
             await asyncio.sleep(TICK_SECONDS)
+
+    def _review(self, now: float) -> None:
+        priority.review(self.registry.ladders, now)
 
     async def _reload_forever(self) -> None:
         while True:
@@ -187,6 +191,7 @@ class Replica:
             is_draining=self.handler.is_closed,
             source=reloader.live if reloader else None,
             references=self.registry.ladders.references(),
+            tenant_counts=pooling.counts_of(self.registry.ladders, self._clock.now()),
         )
 
     def _view_config(self) -> Json:
@@ -206,6 +211,7 @@ class Replica:
         registry.ladders.share.replicas = bulletin.replicas
         for url, capacity in registry.ladders.capacities.items():
             capacity.elsewhere = bulletin.elsewhere.get(url, 0)
+        pooling.use_counts(registry.ladders, bulletin.tenant_counts, registry.clock.now())
         registry.ladders.adopt(bulletin.references, registry.clock.now())
         registry.use_drains(bulletin.drains)
         for name, raised in bulletin.news.items():

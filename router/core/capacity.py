@@ -2,9 +2,11 @@
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
+from fallback_ladder.router.core.occupancy import Occupancy, Occupant
 from fallback_ladder.rungs.engines.facts import Load
 
 MIN_WEIGHT = 128
@@ -61,6 +63,9 @@ class Capacity:
         self.share = share
         self.load = UNKNOWN_LOAD
         self.flights: dict[Flight, None] = {}  # oldest first
+        self.low: dict[Flight, Occupant] = {}  # those of them whose priority is `low`
+        self.occupancy = Occupancy()
+        self.last_opening = -math.inf  # when one of them last started or left, which lets the server's queue move up
         self.elsewhere = 0  # in flight from this router's other replicas
         self.canaries = 0
         self.waiting_weight = 0
@@ -90,12 +95,13 @@ class Capacity:
         """A token or a whole answer arrived."""
         self.last_life = self.quiet_since = now
         if not flight.answering:
-            flight.answering = True
+            flight.answering, self.last_opening = True, now
             self._stop_waiting(flight, now, cleared=True)
 
     def release(self, flight: Flight, now: float) -> None:
         self._stop_waiting(flight, now, cleared=False)
         self.flights.pop(flight, None)
+        self.last_opening = now
 
     def alive(self, now: float) -> None:
         self.last_life = self.quiet_since = now
@@ -154,18 +160,22 @@ class Capacity:
         room = limit - held - max(self._foreign, self.elsewhere)
         return len(self.flights) >= held + self.share.of(room, held)
 
-    def is_queue_full(self, queue_seconds: float, cold_since: float | None, now: float) -> bool:
+    def is_queue_full(self, queue_seconds: float, cold_since: float | None, now: float, without: int = 0) -> bool:
+        """`without` is waiting weight to leave out, since it can be made to yield."""
         if self._foreign and self._foreign_queue_seconds() > queue_seconds:
             return True
         if self._waiting_buffered and not self.load.waiting:
             self._assume_started(now - queue_seconds / 2, now)
-        if not self.waiting_weight:
+        if self.waiting_weight <= without:
             return False
         rate = self._rate(now)
         if not self._is_behind(queue_seconds / 2, now):
             warmth = 1.0 if cold_since is None else min(1.0, (now - cold_since) / RAMP_SECONDS)
             rate = max(rate, ASSUMED_RATE * warmth / self.share.replicas)
-        return self.waiting_weight >= queue_seconds * rate
+        return self.waiting_weight - without >= queue_seconds * rate
+
+    def waiting(self) -> Iterator[Flight]:
+        return chain(self._waiting_streams, self._waiting_buffered)
 
     def is_queued(self, flight: Flight) -> bool:
         """Whether the flight may well be waiting in the server's queue."""

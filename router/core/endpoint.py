@@ -114,9 +114,7 @@ class Endpoint:
 
     def has_room(self, need: Need, now: float) -> bool:
         capacity = self.capacity
-        if now < self.full_until or (capacity.load.kv_usage or 0) > KV_FULL:
-            return False
-        if self.blocked_since is not None and capacity.last_life < self.blocked_since:
+        if self.is_closed(now) or (capacity.load.kv_usage or 0) > KV_FULL:
             return False
         limit = self.limit
         if limit is None and capacity.load.waiting is None and _is_buffered(need):
@@ -127,7 +125,15 @@ class Endpoint:
             return False
         if self.is_cpu and capacity.flights and not self._finishes_in_time(need, alone=False):
             return False
-        return not capacity.is_queue_full(self.timings.max_queue_seconds, self.health.cold_since, now)
+        return not self.is_queue_full(now)
+
+    def is_closed(self, now: float) -> bool:
+        """Whether it is full in a way that ending one of its requests would not mend."""
+        since = self.blocked_since
+        return now < self.full_until or (since is not None and self.capacity.last_life < since)
+
+    def is_queue_full(self, now: float, without: int = 0) -> bool:
+        return self.capacity.is_queue_full(self.timings.max_queue_seconds, self.health.cold_since, now, without)
 
     def deadlines(self, need: Need) -> Deadlines:
         timings, prefill = self.timings, need.tokens_to_read / TOKENS_PER_EXTRA_SECOND

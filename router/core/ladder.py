@@ -10,6 +10,7 @@ from fallback_ladder.router.core.capacity import Capacity, Share
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import Damper, Health, State
 from fallback_ladder.router.core.reference import Agreement, Reference, References, Sample, propose
+from fallback_ladder.router.core.tenants import Tenants
 from fallback_ladder.rungs.config.schema import CacheRung, Ladder, LocalRung, ServerRung, Settings, StaticRung
 
 DEMAND_WINDOW_SECONDS = 30.0
@@ -130,11 +131,13 @@ class Ladders:
 
     def __init__(self) -> None:
         self.share = Share()
+        self.tenants = Tenants()
         self.by_name: dict[str, LadderState] = {}
         self.capacities: dict[str, Capacity] = {}
 
     def configure(self, settings: Settings, addresses: Addresses = listed_addresses) -> None:
         """Adopt new settings. Whatever keeps its name and URL keeps its state; anything new starts down."""
+        self.tenants.configure(settings)
         ladders = {}
         for name, config in settings.ladders.items():
             ladder = ladders[name] = self.by_name.pop(name) if name in self.by_name else LadderState(name, config)

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from fallback_ladder.router.core.tenants import Claim
+
 TOKENS_PER_EXTRA_SECOND = 2000
 
 
@@ -54,10 +56,19 @@ class Need(Struct, frozen=True):
     same_as: Origin | None = None  # the model that must continue it
     doubts_length: bool = False  # a server that checks the prompt's length may have it, whatever our estimate
     batch_tokens: int | None = None  # to embed or rerank: all its texts, of which `prompt_tokens` is the longest
+    claim: Claim | None = None  # None while no priority or share is in use
+    is_admitted: bool = False  # it has had a slot, so it already counts toward its key's `max_concurrency`
+    waits_for_outages: bool = False  # its key has a `max_wait_seconds`
+    yields: int = 0
 
     @property
     def is_resumed(self) -> bool:
         return self.continuing or self.restarting
+
+    @property
+    def is_under_way(self) -> bool:
+        """It lost a slot that it was using, so it always has a place in the queue, ahead of new requests."""
+        return self.continuing or self.restarting or self.yields > 0
 
     @property
     def tokens_to_read(self) -> int:

@@ -15,6 +15,7 @@ _SUSPICIOUS = (Kind.BROKEN, Kind.TIMEOUT, Kind.FAILED, Kind.MISCONFIGURED)
 _REASONS = {
     Kind.OVERLOADED: Reason.FULL,
     Kind.MOVED: Reason.FULL,
+    Kind.YIELDED: Reason.FULL,
     Kind.TOO_LONG: Reason.TOO_LONG,
     Kind.REJECTED: Reason.REJECTED,
     Kind.TIMEOUT: Reason.TIMEOUT,

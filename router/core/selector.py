@@ -8,10 +8,12 @@ import zlib
 
 from msgspec import Struct, field
 
+from fallback_ladder.router.core import priority
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.ladder import LadderState, RungState
 from fallback_ladder.router.core.need import Need, Reason
+from fallback_ladder.router.core.tenants import Priority
 
 # A conversation leaves its endpoint when that holds more than this many times the idlest one's load, plus the slack.
 BUSIER_FACTOR, BUSIER_SLACK = 1.25, 4
@@ -29,9 +31,13 @@ class Placement(Struct):
     reasons: dict[str, Reason] = field(default_factory=dict)  # for each model rung that was passed
     full: list[tuple[RungState, Endpoint]] = field(default_factory=list)  # what waiting might win
     opens_after: float = math.inf  # seconds of waiting after which a held rung opens
+    displaces: bool = False  # the endpoint has room only because a `low` request there can yield
+    is_over_limit: bool = False  # its key is at its `max_concurrency`, so no rung was considered
 
 
 def place(ladder: LadderState, need: Need, tried: Tried, now: float, waited: float = 0.0) -> Placement:
+    if need.claim and not need.is_admitted and need.claim.tenant.admitted >= need.claim.tenant.allowance:
+        return Placement(is_over_limit=True)
     placement = Placement()
     standby: list[tuple[RungState, list[Endpoint]]] = []
     for rung in ladder.rungs:
@@ -39,7 +45,7 @@ def place(ladder: LadderState, need: Need, tried: Tried, now: float, waited: flo
         if (ready or recovering) and _is_held(rung, placement, waited):
             ready, recovering, reason = [], [], Reason.HELD
         if ready:
-            placement.rung, placement.endpoint = rung, _choose(ready, need)
+            _choose(placement, rung, ready, need, now)
             return placement
         if recovering:
             standby.append((rung, recovering))
@@ -48,7 +54,7 @@ def place(ladder: LadderState, need: Need, tried: Tried, now: float, waited: flo
         rung, recovering = standby[0]
         above = ladder.rungs[: ladder.rungs.index(rung)]
         placement.reasons = {better.name: placement.reasons[better.name] for better in above}
-        placement.rung, placement.endpoint = rung, _choose(recovering, need)
+        _choose(placement, rung, recovering, need, now)
     return placement
 
 
@@ -71,8 +77,26 @@ def best_rung(ladder: LadderState, need: Need) -> RungState | None:
     return next((rung for rung in ladder.rungs if not _exclusion(rung, need)), None)
 
 
+def may_return(ladder: LadderState, need: Need) -> bool:
+    """Whether a rung that could take the request is out of use, in whole or in part, but not disabled in the file."""
+    for rung in ladder.rungs:
+        if rung.config.enabled and _exclusion(rung, need) in (None, Reason.DRAINING):
+            out = [one for one in rung.endpoints if rung.drained or one.state in (State.DOWN, State.DRAINING)]
+            if not rung.endpoints or any(not endpoint.misfit(need) for endpoint in out):
+                return True
+    return False
+
+
+def could_take(ladder: LadderState, need: Need, tried: Tried, now: float) -> bool:
+    """Whether a working endpoint could take the request, now or when it has room."""
+    placement = place(ladder, need, without_the_full(tried), now)
+    return bool(placement.endpoint or placement.full)
+
+
 def _exclusion(rung: RungState, need: Need) -> Reason | None:
     config = rung.config
+    if need.claim and need.claim.priority is Priority.LOW and config.price and config.price.is_by_the_token:
+        return Reason.SKIPPED
     return exclusion(config.name, config.supports, config.enabled and not rung.drained, need)
 
 
@@ -84,7 +108,7 @@ def _survey(
     recovering: list[Endpoint] = []
     if excluded := _exclusion(rung, need):
         return ready, recovering, excluded
-    reasons = []
+    reasons, account = [], need.claim and need.claim.account(rung.name)
     for endpoint in rung.endpoints:
         health, earlier = endpoint.health, tried.get(endpoint)
         if earlier and (earlier[1] == health.falls or health.state is State.DOWN):
@@ -97,7 +121,7 @@ def _survey(
             reasons.append(Reason.DRAINING)
         elif health.state is State.DOWN:
             reasons.append(Reason.DOWN)
-        elif not endpoint.has_room(need, now):
+        elif not (priority.admits(endpoint, need, account, now) if account else endpoint.has_room(need, now)):
             reasons.append(Reason.FULL)
             placement.full.append((rung, endpoint))
         elif health.state is State.UP:
@@ -118,9 +142,15 @@ def _is_held(rung: RungState, placement: Placement, waited: float) -> bool:
     return True
 
 
-def _choose(endpoints: list[Endpoint], need: Need) -> Endpoint:
-    if len(endpoints) == 1:
-        return endpoints[0]
+def _choose(placement: Placement, rung: RungState, endpoints: list[Endpoint], need: Need, now: float) -> None:
+    if need.claim:
+        endpoints = [endpoint for endpoint in endpoints if priority.is_free(endpoint, need, now)] or endpoints
+    placement.rung, placement.endpoint = rung, endpoints[0] if len(endpoints) == 1 else _best_of(endpoints, need)
+    if need.claim:
+        placement.displaces = not placement.endpoint.has_room(need, now)
+
+
+def _best_of(endpoints: list[Endpoint], need: Need) -> Endpoint:
     idlest = min(endpoints, key=_busyness)
     if need.conversation is None:
         return idlest

@@ -77,6 +77,7 @@ class Board:
             news=news,
             totals=self._totals(),
             references=self._references,
+            tenant_counts=tuple(other.tenant_counts for other in reports if other is not report),
         )
         await self._stir()
         return bulletin

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from fallback_ladder.router.core.pooling import TenantCounts
 from fallback_ladder.router.core.reference import References
 from fallback_ladder.router.live.drains import Drain
 from fallback_ladder.router.live.local_models import LocalServers
@@ -42,6 +43,7 @@ class Report:
     is_draining: bool
     source: Source | None  # the live file
     references: References = field(default_factory=dict)  # those that it holds or proposes
+    tenant_counts: TenantCounts = field(default_factory=TenantCounts)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Bulletin:
     news: dict[str, bool] = field(default_factory=dict)  # for this replica to announce: raised, or all clear
     totals: Counts = field(default_factory=dict)
     references: References = field(default_factory=dict)
+    tenant_counts: tuple[TenantCounts, ...] = ()  # the other replicas'
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,8 @@ class TokenCount:
             live = self._replica().registry.live[handler.catalogue.resolve(body.get("model"), key)]
             if live.ladder.config.task != CHAT.task:
                 raise wrong_task(live.ladder.name, live.ladder.config.task)
-            need = need_of(CHAT.read(body), read_terms(client.headers, live.ladder, key))
+            terms = read_terms(client.headers, live.ladder, key, self._replica().registry.ladders.tenants)
+            need = need_of(CHAT.read(body), terms)
             tokens, rung = await _count(live, body, need)
         except TimeoutError:
             raise upload_timeout() from None

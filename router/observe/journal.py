@@ -64,6 +64,8 @@ class Journal:
             line.update(_setbacks(record))
         if attempts and any(attempt.estimated for attempt in attempts):
             line["estimated"] = True
+        if record.priority:
+            line["priority"] = record.priority
         if record.traceparent:
             line["traceparent"] = record.traceparent
         self._add(line)

@@ -52,7 +52,8 @@ class Attempt:
         self._is_calling = False
         if connection := self._connection:
             self._connection, self._has_responded = None, bool(connection.status)
-            is_moved = self._interruption is not None and self._interruption.kind is Kind.MOVED
+            kind = self._interruption and self._interruption.kind
+            is_moved = kind is Kind.MOVED or (kind is Kind.YIELDED and self.endpoint.capacity.is_queued(self.flight))
             self._was_read = not is_moved and (connection.status == 200 or not isinstance(error, Failure))
             if error is None or connection.is_complete:
                 self.prober.pools.completions.keep(connection)
@@ -131,9 +132,14 @@ class Attempt:
         flight = self.flight
         return now - flight.started >= self.deadlines.move and self.endpoint.capacity.is_queued(flight)
 
+    @property
+    def is_interruptible(self) -> bool:
+        """Not in the middle of a write, which could lose text."""
+        return self._is_calling and not self._interruption and not self._client.sending
+
     def interrupt(self, failure: Failure) -> bool:
-        """Fail the call from outside its task. That is refused in the middle of a write, which could lose text."""
-        if not self._is_calling or self._interruption or self._client.sending:
+        """Fail the call from outside its task, if that is possible."""
+        if not self.is_interruptible:
             return False
         self._interruption = failure
         self._client.task.cancel()

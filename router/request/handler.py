@@ -69,6 +69,7 @@ class OpenRequest:
     def record(self, ended: float) -> Record:
         walk = self.walk
         source, first_token = (walk.source, walk.first_token) if walk else (None, None)
+        claim = walk and walk.terms.claim
         return Record(
             id=self.id,
             ladder=self.ladder,
@@ -84,6 +85,7 @@ class OpenRequest:
             attempts=walk.slots.closed if walk else (),
             resumed_from=source.resumed_from if source else (),
             error=self.error,
+            priority=claim.priority.label if claim else None,
             traceparent=walk.terms.trace.get("traceparent") if walk else None,
         )
 
@@ -157,7 +159,7 @@ class Handler:
         opened.ladder = live.ladder.name
         if api.protocol.task != live.ladder.config.task:
             raise wrong_task(live.ladder.name, live.ladder.config.task)
-        terms = read_terms(client.headers, live.ladder, key)
+        terms = read_terms(client.headers, live.ladder, key, self._registry.ladders.tenants)
         try:
             request = api.protocol.read(body)
         except InvalidRequest as mistake:

@@ -116,6 +116,10 @@ class StreamOutbox:
         for event in self._held.take():
             self._release(event)
 
+    @property
+    def holds_call(self) -> bool:
+        return any(event.output is Output.CALL for event in self._held.events)
+
     def drop_held(self) -> bool:
         """Returns whether there was a tool call among what was dropped."""
         return any(event.output is Output.CALL for event in self._held.take())

@@ -6,6 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 NONE, ANONYMOUS = "none", "anonymous"
+YIELDED = "it yielded to a better priority"  # as an attempt's `failure`, though it is nobody's
 
 
 class Outcome(StrEnum):
@@ -46,3 +47,4 @@ class Record(Struct, frozen=True):
     resumed_from: Sequence[str]
     error: str | None
     traceparent: str | None
+    priority: str | None = None  # while priorities or shares are in use

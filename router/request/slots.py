@@ -1,16 +1,21 @@
 """Take, wait for and free one request's slots. `core.search` decides which, and this makes an attempt of each."""
 
 import asyncio
+from collections.abc import Callable
 
+from fallback_ladder.router.core.queue import Waiter
 from fallback_ladder.router.core.search import Search
 from fallback_ladder.router.core.selector import Placement
 from fallback_ladder.router.http.client import Client
+from fallback_ladder.router.http.errors import over_limit
 from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.request.attempt import Attempt
-from fallback_ladder.router.request.record import AttemptRecord
+from fallback_ladder.router.request.record import YIELDED, AttemptRecord
 from fallback_ladder.router.request.terms import Terms, need_of
 from fallback_ladder.rungs.protocols.base import Request
 from fallback_ladder.rungs.transport.failure import Failure, Kind
+
+Join = Callable[[float, float, Callable[[Placement], None]], Waiter | None]
 
 
 class Slots:
@@ -24,29 +29,22 @@ class Slots:
         self.waited = 0.0  # real seconds
         self._live, self._terms, self._client, self._clock = live, terms, client, live.clock
         self._open: list[Attempt] = []  # two, just after a move
+        self.can_go_on: Callable[[Attempt], bool] | None = None  # if a stream were stopped. A whole answer always can
 
     def take(self) -> Attempt | None:
         if self.attempt is None:
             self._begin(self.search.place(self._clock.now()))
-        return self.attempt
+        return self.attempt or self._no_slot()
+
+    async def wait_for_turn(self) -> None:
+        """For a request with a claim, before `take`."""
+        while self.attempt is None and await self._wait(self.search.wait_for_turn):
+            pass  # others may have taken the key's last place as this wait ended
 
     async def wait(self) -> Attempt | None:
         """Wait for a rung that is only full, if that is likely to pay."""
-        settled = asyncio.Event()
-
-        def settle(placement: Placement) -> None:
-            self.search.accept(placement, self._clock.now())
-            self._begin(placement)
-            settled.set()
-
-        if waiter := self.search.wait(self._terms.max_wait, self._clock.now(), settle):
-            started = self._clock.real()
-            try:
-                await settled.wait()
-            finally:
-                self._live.queue.leave(waiter)
-                self.waited += self._clock.real() - started
-        return self.attempt
+        await self._wait(self.search.wait)
+        return self.attempt or self._no_slot()
 
     def move(self, attempt: Attempt, now: float) -> None:
         """Take the request out of a server's own queue, if another endpoint has room for it."""
@@ -57,7 +55,9 @@ class Slots:
 
     def free(self, attempt: Attempt, failure: Failure | None = None) -> None:
         self._open.remove(attempt)
-        self.closed.append(attempt.close(failure))
+        self.closed.append(record := attempt.close(failure))
+        if self._terms.claim:
+            self.search.vacate(attempt.flight, record.prompt_tokens + record.completion_tokens, self._clock.now())
         if self.attempt is attempt:
             self.attempt = None
         if self._live.queue:
@@ -66,9 +66,48 @@ class Slots:
     def free_all(self) -> None:
         while self._open:
             self.free(self._open[0])
+        if self._terms.claim:
+            self.search.close(self._clock.now())
+            self.can_go_on = None  # it refers to the walk, which would then be left to the garbage collector
+
+    async def _wait(self, join: Join) -> bool:
+        """Returns whether it waited."""
+        settled = asyncio.Event()
+
+        def settle(placement: Placement) -> None:
+            self.search.accept(placement, self._clock.now())
+            self._begin(placement)
+            settled.set()
+
+        if waiter := join(self._terms.max_wait, self._clock.now(), settle):
+            started = self._clock.real()
+            try:
+                await settled.wait()
+            finally:
+                self._live.queue.leave(waiter)
+                self.waited += self._clock.real() - started
+        return waiter is not None
+
+    def _no_slot(self) -> Attempt | None:
+        """A request that is over its key's limit is refused here, since neither cache nor static answer is for it."""
+        if self.search.placement.is_over_limit and self._terms.claim:
+            raise over_limit(self._terms.claim.tenant.max_concurrency, has_waited=self.waited > 0)
+        return None
 
     def _begin(self, placement: Placement) -> None:
         if placement.rung and placement.endpoint:
             prober = self._live.probers[placement.endpoint]
             self.attempt = Attempt(placement.rung, prober, self.request, self.search.need, self._client)
             self._open.append(self.attempt)
+            if self._terms.claim:
+                self._occupy(self.attempt)
+
+    def _occupy(self, attempt: Attempt) -> None:
+        def can_yield() -> bool:
+            is_open = attempt.is_interruptible and not attempt.is_finished
+            return is_open and (self.can_go_on is None or self.can_go_on(attempt))
+
+        def give_way() -> None:
+            attempt.interrupt(Failure(Kind.YIELDED, YIELDED))
+
+        self.search.occupy(attempt.flight, can_yield, give_way)

@@ -16,7 +16,7 @@ from fallback_ladder.router.request.source import Source, source_of
 from fallback_ladder.router.request.terms import Terms
 from fallback_ladder.router.request.walk import Walk
 from fallback_ladder.rungs.protocols import resume
-from fallback_ladder.rungs.protocols.base import Json, Request
+from fallback_ladder.rungs.protocols.base import Json, Request, estimate_tokens
 from fallback_ladder.rungs.protocols.prefill import seam_after_prefill
 from fallback_ladder.rungs.protocols.seam import Seam
 from fallback_ladder.rungs.transport.failure import Failure
@@ -40,6 +40,8 @@ class StreamWalk(Walk):
         self._events_before = 0  # in the transcript, as the latest call began
         self._reported: Json | None = None  # the latest call's usage
         self._dropped_call = self._is_prepared = False
+        if terms.claim:
+            self.slots.can_go_on = self._can_go_on
 
     @property
     def first_token(self) -> tuple[str, float] | None:
@@ -108,6 +110,16 @@ class StreamWalk(Walk):
         rest = self.slots.request = self._resumption.request
         search.resume(attempt.endpoint, rest.prompt_tokens, rest.max_tokens, self._resumption.continues)
         return None
+
+    def _can_go_on(self, attempt: Attempt) -> bool:
+        """Whether stopping this attempt now, so that it yields, would be safe for the answer."""
+        if not self._transcript.events:
+            return True
+        text = resume.text_of(self._transcript).strip()
+        if resume.obstacle(self.request, self._transcript) or (text and self._stream.holds_call):
+            return False  # a continuation might not make the same call again
+        tokens = self.request.prompt_tokens + estimate_tokens(text)
+        return self.slots.search.could_resume(attempt.endpoint, tokens, bool(text), self.live.clock.now())
 
     def _settle_usage(self, attempt: Attempt) -> None:
         """Work out how much of the token limit the client's part of the answer has used."""

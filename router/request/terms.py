@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from fallback_ladder.router.core.ladder import LadderState
 from fallback_ladder.router.core.need import Need
+from fallback_ladder.router.core.tenants import PRIORITIES, Claim, Priority, Tenants
 from fallback_ladder.router.http.errors import ApiError, invalid, quoted
 from fallback_ladder.router.request.outgoing import trace_headers
 from fallback_ladder.rungs.config import Key, Settings
@@ -52,12 +53,19 @@ class Terms:
     allowed: frozenset[str] | None = None  # rung names; None allows all
     fills_cache: bool = True
     max_age: float = math.inf  # of a cached answer; below zero, none will do
+    claim: Claim | None = None
+    waits_for_outages: bool = False
 
 
-def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | None) -> Terms:
+def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | None, tenants: Tenants) -> Terms:
     """The headers can only narrow what the key allows."""
     policy = ladder.policy
     terms = Terms(key.name if key else None, policy.max_wait_seconds, policy.hold, trace_headers(headers))
+    asked = headers.get(b"x-ladder-priority")
+    if asked or tenants.is_in_use:
+        terms.claim = tenants.claim_for(ladder.name, key, _priority(asked) if asked else None)
+    if key and key.max_wait_seconds is not None:
+        terms.max_wait, terms.waits_for_outages = key.max_wait_seconds, True
     floors, skips = _rungs(headers, b"x-ladder-floor", ladder), _rungs(headers, b"x-ladder-skip", ladder)
     if grant := key and key.ladders and key.ladders[ladder.name]:
         floors += [grant.floor] if grant.floor else []
@@ -92,6 +100,8 @@ def need_of(request: Request, terms: Terms) -> Need:
         conversation=request.conversation,
         batch_tokens=request.batch_tokens,
         prefilled=bool(request.prefill),
+        claim=terms.claim,
+        waits_for_outages=terms.waits_for_outages,
     )
 
 
@@ -108,6 +118,12 @@ def _rungs(headers: Mapping[bytes, bytes], header: bytes, ladder: LadderState) -
             message = f"{header.decode()} names {quoted(name)}, but the rungs are: {', '.join(ladder.names)}."
             raise ApiError(400, "unknown_rung", message)
     return names
+
+
+def _priority(text: bytes) -> Priority:
+    if (name := text.decode(errors="replace").strip().lower()) not in PRIORITIES:
+        raise invalid("x-ladder-priority must be `high`, `normal` or `low`.")
+    return PRIORITIES[name]
 
 
 def _seconds(text: bytes) -> float:

@@ -53,6 +53,8 @@ class Walk:
         """Answer the client, or raise ApiError."""
         try:
             while True:
+                if self.terms.claim:
+                    await self.slots.wait_for_turn()
                 attempt = self.slots.take() or await self._without_a_slot()
                 if isinstance(attempt, Outcome):
                     return attempt

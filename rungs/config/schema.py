@@ -32,6 +32,7 @@ from fallback_ladder.rungs.config.values import (
 FORMAT_VERSION = 1
 EngineName = Literal["vllm", "sglang", "llamacpp", "ollama", "tgi", "openai"]
 Hold = Literal["calls", "all", "none"]
+PriorityName = Literal["high", "normal", "low"]
 Feature = Literal["tools", "images", "json"]
 Features = Annotated[frozenset[Feature], BeforeValidator(listed)]
 ALL_FEATURES: frozenset[Feature] = frozenset({"tools", "images", "json"})
@@ -93,6 +94,21 @@ class BaseRung(Section):
     )
 
 
+Money = Annotated[float, Field(ge=0, le=1e12)]
+
+
+class Price(Section):
+    """What a rung costs, in any one currency."""
+
+    per_hour: Money = Field(default=0, description="For each endpoint, busy or idle.")
+    per_million_prompt_tokens: Money = Field(default=0, description="For the tokens that it reads.")
+    per_million_answer_tokens: Money = Field(default=0, description="For the tokens that it writes.")
+
+    @property
+    def is_by_the_token(self) -> bool:
+        return bool(self.per_million_prompt_tokens or self.per_million_answer_tokens)
+
+
 class ModelRung(Timings, BaseRung):
     weights: OptionalLabel = Field(
         default=None,
@@ -108,6 +124,9 @@ class ModelRung(Timings, BaseRung):
     overflow_after_seconds: Delay = Field(
         default=0,
         description="How long a request must have waited for a better rung that is only full before it may come here.",
+    )
+    price: Price | None = Field(
+        default=None, description="What it costs. `low` requests never reach a rung that is priced by the token."
     )
     nodes: Nodes | None = Field(default=None, description="The machines that `ladder render` obtains for this rung.")
 
@@ -270,6 +289,22 @@ class Key(Section):
         default=None, description="The ladders that it may use, as names or with limits on each. Default: all."
     )
     admin: bool = Field(default=False, description="Whether it may read status and drain rungs.")
+    priority: PriorityName = Field(
+        default="normal", description="Who is shed first in a stockout. `low` uses only room that nobody else wants."
+    )
+    share: Annotated[float, Field(ge=0.001, le=1_000_000)] = Field(
+        default=1, description="Its part of the tokens, against others of its priority who want more than there is."
+    )
+    max_concurrency: Count | None = Field(
+        default=None, description="The most requests served at once, across replicas. Others wait, then get 429."
+    )
+    max_wait_seconds: SecondsOrZero | None = Field(
+        default=None, description="Replaces the policy's, and waits for rungs that are down as well as full."
+    )
+
+    @property
+    def has_sharing_settings(self) -> bool:
+        return not self.model_fields_set.isdisjoint({"priority", "share", "max_concurrency", "max_wait_seconds"})
 
 
 class Settings(Section):

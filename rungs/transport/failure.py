@@ -47,6 +47,7 @@ class Kind(Enum):
     UNSUPPORTED = auto()  # a healthy server cannot do this: it lacks the route, or did not continue the answer
     OURS = auto()  # the router itself ran out of files or memory
     MOVED = auto()  # the router took the request out of the server's queue
+    YIELDED = auto()  # the router gave its place to a request of a better priority
 
 
 @dataclass(frozen=True, slots=True)
