@@ -42,7 +42,6 @@ class Leg:
     def finished(self) -> None:
         if not self.is_over:
             self.close()
-            self.call.outcome.resumed |= self.call.begun_on is not None
             self.player.answer(self.call, self.server.stand_in.name, remember=True)
 
     def cut(self) -> None:
@@ -57,6 +56,7 @@ class Leg:
         written = before + self.server.engine.generated(self.job)
         if not request.stream or self.player.policy.hold == "all":
             return False
+        call.outcome.resumed |= written > 0
         # Reasoning alone is written again, and so are tool calls, which the router holds until they are whole.
         if written <= request.reasoning_tokens:
             return written > before

@@ -89,6 +89,16 @@ def test_200_preempted_streams_all_finish_with_exact_text(drills):
     assert (live["requests"], live["resumed"], live["unanswered"], live["corrupt"]) == (200, 200, 0, 0)
 
 
+def test_200_agent_sessions_survive_a_preemption_and_run_no_tool_twice(drills):
+    traffic = {"prompt_tokens": 30, "reasoning_tokens": 120, "answer_tokens": 60, "calls": 2, "turns": 3}
+    timeline = [*({"at": at, "burst": 40} for at in range(0, 10, 2)), {"at": 12, "fault": "vanish"}]
+    changes = {"seconds": 26, "fleet": {"h100": 2, "a100": 4}, "traffic": traffic, "timeline": timeline}
+    result = drills.judged(*drills.short_form("agents", 2, GPUS, **changes))
+    live, replayed, _ = result["runs"]
+    assert failures(result) == [] and (live["requests"], live["calls"]) == (200, 800)
+    assert live["resumed"] > 150 and replayed["resumed"] > 150
+
+
 def test_a_hung_engine_loses_no_request_on_ray_serve(drills):
     expect = [{"measure": "failed", "at_most": 0}, {"measure": "back_after", "rung": "top", "from": 45, "at_most": 20}]
     scenario = drills.short_form("hang", 8, GPUS, expect=expect, traffic={"answer_tokens": 600, "whole": 0.2})
