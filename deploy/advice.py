@@ -72,6 +72,7 @@ def _arguments(nodes: Nodes) -> list[str] | None:
 def _served(settings: Settings) -> Iterator[_Served]:
     for name, ladder in settings.ladders.items():
         rungs = [(at, rung, rung.nodes) for at, rung in enumerate(ladder.rungs) if isinstance(rung, ServerRung)]
+        rungs = [(at, rung, nodes) for at, rung, nodes in rungs if not rung.same_as]
         for index, rung, nodes in rungs:
             if not (nodes and nodes.accelerator):
                 continue

@@ -20,6 +20,7 @@ from fallback_ladder.deploy.render.site import Site
 from fallback_ladder.deploy.render.tenancy import tenancy
 from fallback_ladder.rungs.config import Source, parse_document
 from fallback_ladder.rungs.config.checks import exposure
+from fallback_ladder.rungs.config.same_as import repeats
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def render(source: Source, options: Options) -> Rendered:
     if options.wants("router"):
         parts["router"] = _router(site, document.data, workloads)
     _note_prerequisites(site)
-    for finding in server_warnings(settings):
+    for finding in (*server_warnings(settings), *repeats(settings, renders_local=True)):
         report.note(*finding)
     report.raise_mistakes()
     objects = [_labelled(one, site, {PART: part}) for part, members in parts.items() for one in members]

@@ -42,7 +42,7 @@ def rewritten(
     for name, ladder in settings.ladders.items():
         for index, rung in enumerate(ladder.rungs):
             path = ("ladders", name, "rungs", index)
-            if isinstance(rung, ServerRung) and path not in replaced:
+            if isinstance(rung, ServerRung) and path not in replaced and not rung.same_as:
                 _note_loopback(rung, written["ladders"][name]["rungs"][index], path, report)
 
     def convert(value: Any, path: FieldPath) -> Any:

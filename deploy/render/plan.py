@@ -102,7 +102,7 @@ def label_on_nodes(accelerator: str, target: Target) -> str:
 
 def _members(settings: Settings, ladder: str, written: Object, report: Report) -> Iterator[Member]:
     for index, rung in enumerate(settings.ladders[ladder].rungs):
-        if not (isinstance(rung, LocalRung) or (isinstance(rung, ServerRung) and rung.nodes)):
+        if not (isinstance(rung, LocalRung) or (isinstance(rung, ServerRung) and rung.nodes)) or rung.same_as:
             continue
         path, nodes = ("ladders", ladder, "rungs", index), rung.nodes or Nodes()
         on_cpu, here = isinstance(rung, LocalRung) or rung.cpu, (*path, "nodes", "accelerator")

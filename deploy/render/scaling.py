@@ -33,13 +33,26 @@ def scaled_object(workload: Workload, site: Site) -> list[Object]:
 
 
 def demand_query(workload: Workload, site: Site) -> str:
-    """Summed over routers. A request that passes several rungs of a group is one request, so those take the most."""
-    matchers = monitoring.matchers(site, ladder=workload.ladder)
-    rungs = [member.rung.name for member in workload.members]
+    """Summed over routers, and over the ladders that share the servers.
+
+    A request that passes several rungs of a group is one request, so one ladder's rungs take the most.
+    """
+    rungs = {workload.ladder: [member.rung.name for member in workload.members]}
+    for member in workload.members:
+        for ladder, rung in site.settings.users_of(workload.ladder, member.rung.name):
+            rungs.setdefault(ladder, []).append(rung)
+    demand = " or ".join(_demand(site, ladder, names) for ladder, names in rungs.items())
+    if len(workload.members) == 1:
+        return f"sum({demand})"
     if len(rungs) == 1:
-        return f'sum(ladder_rung_demand{{{matchers},rung="{rungs[0]}"}})'
+        return f"max(sum by (rung) ({demand}))"
+    return f"sum(max by (ladder) (sum by (ladder, rung) ({demand})))"
+
+
+def _demand(site: Site, ladder: str, rungs: list[str]) -> str:
     any_rung = "|".join(rung.replace(".", "[.]") for rung in rungs)
-    return f'max(sum by (rung) (ladder_rung_demand{{{matchers},rung=~"{any_rung}"}}))'
+    matcher = f'rung="{rungs[0]}"' if len(rungs) == 1 else f'rung=~"{any_rung}"'
+    return f"ladder_rung_demand{{{monitoring.matchers(site, ladder=ladder)},{matcher}}}"
 
 
 def _requests_per_replica(workload: Workload) -> int:

@@ -28,7 +28,7 @@ class _Order(BaseModel):
 
 
 async def start(replica: Replica, request: Request) -> Json:
-    order = await _read(request)
+    order = _at_source(replica, await _read(request))
     endpoint = _endpoint(_rung(replica, order), order)
     drain = Drain(order.ladder, order.rung, endpoint, order.seconds and time.time() + order.seconds)
     await _through_board(replica, replica.member.board.start_drain(drain))
@@ -37,7 +37,7 @@ async def start(replica: Replica, request: Request) -> Json:
 
 async def end(replica: Replica, request: Request) -> Json:
     """A drain can be ended even if what it names has since left the file or the cluster."""
-    order = await _read(request)
+    order = _at_source(replica, await _read(request))
     if order.seconds is not None:
         raise invalid("seconds: Only a drain that starts has a length.", "seconds")
     endpoint, unknown = order.endpoint, None
@@ -91,6 +91,14 @@ def _rung(replica: Replica, order: _Order) -> Json:
     if order.rung not in rungs:
         raise _unknown("rung", order.rung, list(rungs))
     return rungs[order.rung]
+
+
+def _at_source(replica: Replica, order: _Order) -> _Order:
+    """Rungs that share servers have one drain, which goes by the rung that their `same_as` names."""
+    if any((drain.ladder, drain.rung) == (order.ladder, order.rung) for drain in replica.registry.drains):
+        return order  # this one may be older than the `same_as`
+    ladder, rung = replica.settings.source_of(order.ladder, order.rung)
+    return order.model_copy(update={"ladder": ladder, "rung": rung})
 
 
 def _endpoint(rung: Json, order: _Order) -> str | None:

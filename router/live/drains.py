@@ -31,6 +31,9 @@ def apply_drains(
     ladder: LadderState, drains: Sequence[Drain], found: Callable[[ServerRung | LocalRung], Found]
 ) -> None:
     targets = {drain.target for drain in drains}
+    for rung in ladder.rungs:  # a drain of the servers that it shares is its own too
+        shared = (drain for drain in drains if f"{drain.ladder}/{drain.rung}" == rung.config.same_as)
+        targets.update((ladder.name, rung.name, drain.endpoint) for drain in shared)
     ladder.drain(frozenset(name for name in ladder.names if (ladder.name, name, None) in targets))
     for rung in ladder.rungs:
         leaving = {member.url: member.leaving for member in found(rung.config).members}

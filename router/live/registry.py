@@ -25,7 +25,7 @@ class Registry:
         self.directory = Directory(self._use_found)
         self.has_started = False
         self._context = context
-        self._drains: Sequence[Drain] = ()
+        self.drains: Sequence[Drain] = ()
         self._ending: set[asyncio.Task[None]] = set()
 
     async def start(self, settings: Settings, local: LocalServers) -> None:
@@ -52,8 +52,8 @@ class Registry:
             self._rebuild()
 
     def use_drains(self, drains: Sequence[Drain]) -> None:
-        if drains != self._drains:
-            self._drains = drains
+        if drains != self.drains:
+            self.drains = drains
             self._rebuild()
 
     async def close(self) -> None:
@@ -76,7 +76,7 @@ class Registry:
         self._context.scrub.learn(local.api_key for local in self.directory.local.values())
         self.ladders.configure(self._settings, lambda rung: [member.url for member in found(rung).members])
         for ladder in self.ladders.by_name.values():
-            apply_drains(ladder, self._drains, found)
+            apply_drains(ladder, self.drains, found)
         self._rebuild_probers()
         self._rebuild_live_ladders()
         self._context.on_change()

@@ -46,7 +46,7 @@ def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:
 
 
 def _rung(config: Rung, state: State, reason: str | None) -> Json:
-    blank = {"full": False, "cause": None, "notice": None, "limit": None, "promotion": None}
+    blank = {"full": False, "cause": None, "notice": None, "limit": None, "promotion": None, "same_as": None}
     named = {"name": config.name, "kind": config.kind, "state": state.value, "reason": reason}
     return named | {"in_flight": 0, "demand": 0.0, "endpoints": []} | blank
 
@@ -65,6 +65,7 @@ def _model_rung(rung: RungState, found: Found, demand: float, now: float) -> Jso
     limits = [endpoint["limit"] for endpoint in up or endpoints]
     return _rung(rung.config, rung.state, _reason(rung, found)) | {
         "full": bool(up) and all(endpoint["full"] for endpoint in up),
+        "same_as": rung.config.same_as,
         "cause": found.cause,
         "notice": found.problem or (found.explanation if rung.state is not State.DOWN else None),
         "in_flight": rung.in_flight,

@@ -9,6 +9,7 @@ from fallback_ladder.models.source import locate
 from fallback_ladder.models.spec import DEFAULT_CONTEXT_TOKENS
 from fallback_ladder.rungs.config.checks import Finding
 from fallback_ladder.rungs.config.problems import FieldPath
+from fallback_ladder.rungs.config.same_as import repeats
 from fallback_ladder.rungs.config.schema import Ladder, LocalRung, ModelRung, Rung, ServerRung, Settings, StaticRung
 
 MUCH_SMALLER = 4  # times
@@ -22,6 +23,7 @@ def disappointments(settings: Settings, contexts: Mapping[tuple[str, str], int])
     """`contexts` holds what probes found, by ladder and rung."""
     if settings.keys and not any(key.admin for key in settings.keys):
         yield ("keys",), "none is an admin key, so nobody can read status or drain a rung", "give one `admin: true`"
+    yield from repeats(settings)
     for name, ladder in settings.ladders.items():
         path = ("ladders", name, "rungs")
         rungs: Placed = [((*path, index), rung) for index, rung in enumerate(ladder.rungs) if rung.enabled]

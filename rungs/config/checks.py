@@ -33,7 +33,7 @@ def exposure(settings: Settings) -> Iterator[Finding]:
 
 def local_models(settings: Settings) -> Iterator[Finding]:
     for path, rung in _located(settings):
-        if isinstance(rung, LocalRung):
+        if isinstance(rung, LocalRung) and not rung.same_as:
             fix = "run `ladder model serve` and give this rung its `url` instead"
             yield (*path, "kind"), "`kind: local` cannot run on a Ray cluster that the router did not start", fix
 

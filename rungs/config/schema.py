@@ -110,6 +110,9 @@ class Price(Section):
 
 
 class ModelRung(Timings, BaseRung):
+    same_as: Label | None = Field(
+        default=None, description="`LADDER/RUNG`: use that rung's servers, with one Deployment, limit and drain."
+    )
     weights: OptionalLabel = Field(
         default=None,
         description="Rungs with the same label count as the same model, for `resume` and for `task: embed`.",
@@ -329,6 +332,23 @@ class Settings(Section):
     def all_rungs(self) -> Iterator[Rung]:
         for ladder in self.ladders.values():
             yield from ladder.rungs
+
+    def source_of(self, ladder: str, rung: str) -> tuple[str, str]:
+        """The ladder and rung that describe this rung's servers: its `same_as`, or else itself."""
+        for each in self.ladders[ladder].rungs if ladder in self.ladders else ():
+            if each.name == rung and isinstance(each, ModelRung) and each.same_as:
+                ladder, _, rung = each.same_as.rpartition("/")
+                break
+        return ladder, rung
+
+    def users_of(self, ladder: str, rung: str) -> list[tuple[str, str]]:
+        """The ladders and rungs whose `same_as` is this rung."""
+        return [
+            (name, each.name)
+            for name, other in self.ladders.items()
+            for each in other.rungs
+            if isinstance(each, ModelRung) and each.same_as == f"{ladder}/{rung}"
+        ]
 
     def secrets(self) -> set[str]:
         """Every value that must never be shown."""

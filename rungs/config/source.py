@@ -8,6 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from fallback_ladder.rungs.config import same_as
 from fallback_ladder.rungs.config.checks import Finding, inconsistencies
 from fallback_ladder.rungs.config.document import Document, parse_document, read_text
 from fallback_ladder.rungs.config.expand import Expansion, located, named_files
@@ -63,7 +64,9 @@ class Source:
             raise ConfigError(expansion.problems)
         _check_version(document)
         settings = validate(Settings, document)
-        findings = [finding for rule in (inconsistencies, *rules) for finding in rule(settings)]
+        if not (findings := list(same_as.mistakes(settings))):
+            same_as.resolve(settings)
+            findings = [finding for rule in (inconsistencies, *rules) for finding in rule(settings)]
         if findings:
             raise ConfigError(document.problem(*finding) for finding in findings)
         return _anchored(settings, self.folder)
