@@ -13,6 +13,7 @@ import uvloop
 
 from fallback_ladder.loadtests import peers
 from fallback_ladder.loadtests.bench import compare, scaling
+from fallback_ladder.loadtests.bench.apis import other_apis
 from fallback_ladder.loadtests.bench.client import BenchError
 from fallback_ladder.loadtests.bench.cpu_model import cpu_model
 from fallback_ladder.loadtests.bench.findings import Finding, table
@@ -31,6 +32,7 @@ class Part(StrEnum):
     GROWTH = "growth"
     CACHE = "cache"
     PROBES = "probes"
+    APIS = "apis"
     CPU = "cpu"
     SOAK = "soak"
 
@@ -42,6 +44,7 @@ _MEASURES = {
     Part.GROWTH: scaling.growth,
     Part.CACHE: scaling.cache_size,
     Part.PROBES: scaling.probing,
+    Part.APIS: other_apis,
 }
 
 

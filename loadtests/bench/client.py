@@ -14,7 +14,8 @@ from fallback_ladder.loadtests.bench.backend import TOKEN
 from fallback_ladder.rungs.codec import dumps
 
 KEY = "sk-benchmark-on-loopback"
-_HEAD = f"POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\nauthorization: Bearer {KEY}\r\n".encode()
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+_HEAD = f"POST %b HTTP/1.1\r\nhost: bench\r\nauthorization: Bearer {KEY}\r\n".encode()
 _SENTENCE = "The keeper climbed the stairs, trimmed the wick and wrote the weather in the log.\n"
 _NUMBER = b"#" * 12
 _serial = itertools.count()
@@ -30,14 +31,17 @@ class Request:
     tokens: int  # in a right answer
 
     @classmethod
-    def of(cls, model: str = "chat", size: int = 4000, tokens: int | None = None, script: str = "") -> "Request":
+    def of(
+        cls, model: str = "chat", size: int = 4000, tokens: int | None = None, script: str = "", path: str = CHAT
+    ) -> "Request":
         """With `tokens`, it asks for a stream."""
         prompt = _NUMBER.decode() + (_SENTENCE * (size // len(_SENTENCE) + 1))[:size]
-        fields: dict[str, Any] = {"model": model, "messages": [{"role": "user", "content": prompt}], "user": script}
-        body = dumps(fields | ({"stream": True, "max_tokens": tokens} if tokens else {}))
-        return cls(
-            _HEAD + b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body) + body, tokens or 50
-        )
+        turns, limit = ("input", "max_output_tokens") if path == RESPONSES else ("messages", "max_tokens")
+        fields: dict[str, Any] = {"model": model, turns: [{"role": "user", "content": prompt}], "user": script}
+        body = dumps(fields | ({"stream": True, limit: tokens} if tokens else {}))
+        head = _HEAD % path.encode() + b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
+        copies = 5 if tokens and path == RESPONSES else 1  # its last four events each repeat the whole text
+        return cls(head + body, (tokens or 50) * copies)
 
 
 class Connection(asyncio.Protocol):

@@ -10,7 +10,7 @@ from statistics import median
 
 import httpx2
 
-from fallback_ladder.loadtests.bench.client import BenchError, Request, connected, stream_all
+from fallback_ladder.loadtests.bench.client import CHAT, BenchError, Request, connected, stream_all
 from fallback_ladder.loadtests.bench.findings import Finding, at_least, at_most, ratios, spread, table
 from fallback_ladder.loadtests.bench.proxies import CONTENDERS, ON_RAY, PLAIN
 from fallback_ladder.loadtests.bench.rig import Proxy, Rig
@@ -72,19 +72,19 @@ async def _measure(proxies: list[Proxy], rounds: int, seconds: float) -> list[Co
     for _ in range(rounds):
         for costs, proxy in zip(all_costs, proxies, strict=True):
             if not costs.is_far_behind:  # such a round takes minutes, and one is enough to show it
-                cpu, lateness = await _token_cost(proxy, STREAMS)
+                cpu, lateness = await token_cost(proxy, STREAMS)
                 costs.token_cpu_us.append(cpu)
                 costs.late_rounds += lateness > _LATE
                 costs.is_far_behind = lateness > _FAR_BEHIND
-                costs.lone_token_cpu_us.append((await _token_cost(proxy, FEW_STREAMS))[0])
+                costs.lone_token_cpu_us.append((await token_cost(proxy, FEW_STREAMS))[0])
     for costs, proxy in zip(all_costs, proxies, strict=True):
         costs.memory_mb = proxy.memory_bytes() / 1e6
     return all_costs
 
 
-async def _token_cost(proxy: Proxy, streams: int) -> tuple[float, float]:
+async def token_cost(proxy: Proxy, streams: int, path: str = CHAT) -> tuple[float, float]:
     """CPU microseconds for each token, and how many times their own length the streams took."""
-    request = Request.of(tokens=STREAM_TOKENS, script=f"gap={TOKEN_GAP_SECONDS}")
+    request = Request.of(tokens=STREAM_TOKENS, script=f"gap={TOKEN_GAP_SECONDS}", path=path)
     async with connected(proxy.port, streams) as connections:
         cpu, started = proxy.cpu_seconds(), time.perf_counter()
         if failed := await stream_all(connections, request, spread_seconds=0.5):
