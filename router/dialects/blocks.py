@@ -10,6 +10,8 @@ from fallback_ladder.router.dialects.base import Dialect
 from fallback_ladder.router.http.errors import ApiError
 from fallback_ladder.rungs.codec import count, dig, dumps, loads
 
+MAX_CHARACTERS = 64 * 2**20  # of one answer, which is kept until its end
+
 
 class Kind(Enum):
     REASONING = auto()
@@ -75,13 +77,16 @@ class BlockDialect(Dialect, ABC):
         self._ignored_tools: list[str] = []
         self._calls: dict[Any, Block] = {}
         self._closed = 0  # blocks
+        self._characters = 0
         self._has_begun = False
 
     def whole(self, answer: dict[str, Any]) -> dict[str, Any]:
         choice = answer["choices"][0]
         message = choice.get("message") or {}
-        calls = [call | {"index": at} for at, call in enumerate(message.get("tool_calls") or [])]
-        self._take(message | {"tool_calls": calls}, choice)
+        calls = message.get("tool_calls") or []
+        if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+            raise _untranslatable("a malformed tool call")
+        self._take(message | {"tool_calls": [call | {"index": at} for at, call in enumerate(calls)]}, choice)
         self._take_finish(answer, choice)
         return self._whole(answer.get("usage"))
 
@@ -138,8 +143,14 @@ class BlockDialect(Dialect, ABC):
         if not isinstance(text, str):
             raise _untranslatable("content that is not text")
         block = self._blocks[-1] if self._blocks and self._blocks[-1].kind is kind else self._add(kind)
-        block.pieces.append(text)
+        self._extend(block, text)
         return block
+
+    def _extend(self, block: Block, text: str) -> None:
+        self._characters += len(text)
+        if self._characters > MAX_CHARACTERS:
+            raise _untranslatable(f"an answer of more than {MAX_CHARACTERS:,} characters")
+        block.pieces.append(text)
 
     def _add(self, kind: Kind) -> Block:
         if self._blocks and self._blocks[-1].kind is not Kind.CALL:
@@ -157,7 +168,7 @@ class BlockDialect(Dialect, ABC):
         if arguments := dig(call, "function", "arguments"):
             text = arguments if isinstance(arguments, str) else dumps(arguments).decode()
             if not block.is_complete:
-                block.pieces.append(text)
+                self._extend(block, text)
             elif not text.isspace():
                 raise _untranslatable("more of a tool call after the end of its arguments")
 

@@ -119,7 +119,8 @@ def image_part(url: str, detail: str | None = None) -> Part:
 
 def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> dict[str, Any]:
     parameters = parameters or {"type": "object", "properties": {}}
-    function = present(name=name, description=description or None, parameters=parameters, strict=strict or None)
+    # Some chat templates, such as gpt-oss's, fail on a tool that has no description.
+    function = present(name=name, description=description or "", parameters=parameters, strict=strict or None)
     return {"type": "function", "function": function}
 
 

@@ -8,6 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from fallback_ladder.router.dialects import blocks
 from fallback_ladder.router.http import client
 from support.backend import TEXT, failing
 from support.dialects import MESSAGES, RESPONSES
@@ -15,6 +16,7 @@ from support.router import until
 from support.served import SMALL_MODEL
 
 KEYS = [{"name": "one", "key": "key-one-0123", "admin": True}]
+NO_RESUME = {"resume": "never"}
 both_forms = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
@@ -57,7 +59,7 @@ async def test_a_broken_stream_is_continued_in_the_same_block(serve, a, b, api):
 
 async def test_a_stream_that_cannot_be_continued_makes_each_sdk_raise(serve, a):
     a.script = lambda call: call.words(3)
-    router = await serve({"a": a}, {"resume": "never"})
+    router = await serve({"a": a}, NO_RESUME)
     assert (await RESPONSES.ask(router, stream=True)).stop == "failed"
     with pytest.raises(openai.APIError) as raised:
         async with router.openai.responses.stream(model="chat", input="hello") as events:
@@ -67,6 +69,23 @@ async def test_a_stream_that_cannot_be_continued_makes_each_sdk_raise(serve, a):
         with pytest.raises(anthropic.APIStatusError, match="cannot be continued"):
             async with sdk.messages.stream(**MESSAGES.body()) as events:
                 await events.get_final_message()
+
+
+async def test_an_answer_that_is_cut_short_says_that_it_is_incomplete(serve, a, api):
+    a.script = lambda call: call.words(2)
+    router = await serve({"a": a, "sorry": {"kind": "static", "text": "Busy.", "after_break": " [Cut.]"}}, NO_RESUME)
+    answer = await api.ask(router, stream=True)
+    assert (answer.text, answer.stop, answer.body["ladder"]["cut_short"]) == (" w0 w1 [Cut.]", api.cut, True)
+
+
+async def test_an_endless_answer_ends_in_an_error_and_frees_its_slot(serve, a, api, monkeypatch):
+    monkeypatch.setattr(blocks, "MAX_CHARACTERS", 200_000)
+    a.flood()
+    router = await serve({"a": a})
+    async with router.http.post(api.path, json=api.body(stream=True)) as response:
+        assert b"more than 200,000 characters" in await response.read()
+    await until(lambda: a.open == 0)
+    await router.until_rung("a", in_flight=0)
 
 
 async def test_a_silent_stream_gets_keep_alive_events(serve, a, api):
@@ -171,6 +190,11 @@ async def test_the_cpu_model_answers_both_apis_and_counts_tokens(serve):
     for stream in (False, True):
         answer = await MESSAGES.ask(router, messages=turns, limit=4, temperature=0, stream=stream)
         assert answer.text.startswith(" four")
+    schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    form = {"format": {"type": "json_schema", "name": "answer", "schema": schema | {"additionalProperties": False}}}
+    for api, field in ((RESPONSES, "text"), (MESSAGES, "output_config")):
+        answer = await api.ask(router, **question | {"limit": 40, field: form})
+        assert json.loads(answer.text) == {"city": "Paris"}
 
 
 async def count(router, headers=None, status=200, **fields):

@@ -9,12 +9,14 @@ import subprocess
 from functools import partial
 
 import agents
+import aiohttp
 import anthropic
 import openai
 import pytest
 
+from fallback_ladder.router.dialects.responses import Responses
 from support.backend import TEXT
-from support.dialects import MESSAGES
+from support.dialects import MESSAGES, RESPONSES
 from support.router import until
 from support.tools import ROOT
 from support.vllm import MODEL, say, template
@@ -112,6 +114,20 @@ async def test_a_stop_sequence_and_a_token_count_agree_with_vllm(ladder):
     assert (answer.content[-1].text, answer.stop_reason, answer.stop_sequence) == ("One two ", "stop_sequence", "END")
     assert counted.input_tokens == answer.usage.input_tokens + answer.usage.cache_read_input_tokens
     assert counted.ladder == {"rung": "first", "estimated": False}
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gptoss", "llama3_1", "mistral_medium_3_5", "gemma4"])
+async def test_strict_chat_templates_take_an_agents_history(vllm, name):
+    history = [
+        *({"role": role, "content": "a"} for role in ("developer", "user", "user")),
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "function_call", "call_id": "abcdefgh1", "name": "weather", "arguments": '{"city": "Oslo"}'},
+        {"type": "function_call_output", "call_id": "abcdefgh1", "output": "Snow"},
+        *({"role": role, "content": "a"} for role in ("assistant", "developer", "user")),
+    ]
+    asked = RESPONSES.body(history, tools=["weather"], instructions="a", model=MODEL, chat_template=template(name))
+    async with aiohttp.request("POST", f"{vllm}/tokenize", json=Responses().read(asked)) as response:
+        assert response.status == 200, await response.text()
 
 
 async def writers(router, answers):
