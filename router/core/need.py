@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from fallback_ladder.router.core.tenants import Claim
+from fallback_ladder.rungs.protocols.base import Prefixes
 
 TOKENS_PER_EXTRA_SECOND = 2000
 
@@ -60,6 +61,7 @@ class Need(Struct, frozen=True):
     is_admitted: bool = False  # it has had a slot, so it already counts toward its key's `max_concurrency`
     waits_for_outages: bool = False  # its key has a `max_wait_seconds`
     yields: int = 0
+    prefixes: Prefixes = ()  # the last stands for the whole prompt, and names its session
 
     @property
     def is_resumed(self) -> bool:

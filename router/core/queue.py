@@ -93,7 +93,7 @@ class WaitQueue:
 
     def join(self, waiter: Waiter) -> None:
         need = waiter.need
-        kind = replace(need, prompt_tokens=0, max_tokens=None, batch_tokens=None, conversation=None)
+        kind = replace(need, prompt_tokens=0, max_tokens=None, batch_tokens=None, conversation=None, prefixes=())
         key = (kind, *waiter.tried.items())
         group = waiter.group = self._groups.setdefault(key, _Group(key, need))
         prompt, limit = map(min, _size(group.least), _size(need))

@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -14,6 +15,7 @@ from fallback_ladder.router.request.outgoing import trace_headers
 from fallback_ladder.rungs.config import Key, Settings
 from fallback_ladder.rungs.config.schema import Hold
 from fallback_ladder.rungs.protocols.base import Request
+from fallback_ladder.rungs.protocols.prefixes import in_session
 
 _ANY = "*"
 _HOLDS: dict[bytes, Hold] = {name.encode(): name for name in get_args(Hold)}
@@ -55,12 +57,14 @@ class Terms:
     max_age: float = math.inf  # of a cached answer; below zero, none will do
     claim: Claim | None = None
     waits_for_outages: bool = False
+    session: bytes | None = None  # as the client named it
 
 
 def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | None, tenants: Tenants) -> Terms:
     """The headers can only narrow what the key allows."""
     policy = ladder.policy
     terms = Terms(key.name if key else None, policy.max_wait_seconds, policy.hold, trace_headers(headers))
+    terms.session = headers.get(b"x-session-id")
     asked = headers.get(b"x-ladder-priority")
     if asked or tenants.is_in_use:
         terms.claim = tenants.claim_for(ladder.name, key, _priority(asked) if asked else None)
@@ -90,6 +94,13 @@ def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | N
 
 
 def need_of(request: Request, terms: Terms) -> Need:
+    conversation, prefixes = request.conversation, request.prefixes
+    if terms.session or prefixes:
+        scope = zlib.crc32((terms.tenant or "").encode())  # no tenant can claim another's place by naming its session
+        prefixes = tuple((identity ^ scope, tokens) for identity, tokens in prefixes)
+        if terms.session and conversation is not None:
+            conversation = zlib.crc32(terms.session, scope)
+            prefixes = in_session(prefixes, conversation)
     return Need(
         prompt_tokens=request.prompt_tokens,
         max_tokens=request.max_tokens,
@@ -97,7 +108,8 @@ def need_of(request: Request, terms: Terms) -> Need:
         choices=request.choices,
         features=request.features,
         allowed=terms.allowed,
-        conversation=request.conversation,
+        conversation=conversation,
+        prefixes=prefixes,
         batch_tokens=request.batch_tokens,
         prefilled=bool(request.prefill),
         claim=terms.claim,

@@ -10,6 +10,7 @@ from fallback_ladder.rungs.codec import loads
 from fallback_ladder.rungs.transport.failure import Failure, Kind, from_error_body, is_error_body
 
 Json = dict[str, Any]
+Prefixes = tuple[tuple[int, int], ...]  # the identity and the tokens of some starts of a prompt, shortest first
 
 
 class InvalidRequest(Exception):
@@ -33,6 +34,7 @@ class Request(Struct, frozen=True):
     conversation: int | None = None  # equal for every turn of one conversation
     batch_tokens: int | None = None  # to embed or rerank: all its texts, of which `prompt_tokens` is the longest
     prefill: str = ""  # the start of the answer, as the client wrote it, which a server must continue
+    prefixes: Prefixes = ()  # none for a short prompt
 
 
 class Protocol(ABC):

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from fallback_ladder.rungs.codec import dig, dumps
-from fallback_ladder.rungs.protocols import thinking, tool_calls
-from fallback_ladder.rungs.protocols.base import InvalidRequest, Json, Request, estimate_tokens
+from fallback_ladder.rungs.protocols import prefixes, thinking, tool_calls
+from fallback_ladder.rungs.protocols.base import InvalidRequest, Json, Prefixes, Request, estimate_tokens
 from fallback_ladder.rungs.protocols.generation import (
     CANARY_PROMPT,
     OPENING_CHARACTERS,
@@ -52,6 +52,9 @@ class Chat(Generation):
             if not opening and message.get("role") == "user":
                 opening = text[:OPENING_CHARACTERS] + text[-OPENING_CHARACTERS:]
         return Prompt(tokens + images * _TOKENS_PER_IMAGE, opening, 1, images > 0)
+
+    def read_prefixes(self, body: Json, tools: bytes, tokens: int) -> Prefixes:
+        return prefixes.of_messages(body["messages"], tools, tokens)
 
     def canaries(self, max_tokens: int) -> list[Json]:
         unlimited: Json = {"messages": [{"role": "user", "content": CANARY_PROMPT}]}

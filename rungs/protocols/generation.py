@@ -9,7 +9,16 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from fallback_ladder.rungs.codec import count, dig, dumps
-from fallback_ladder.rungs.protocols.base import InvalidRequest, Json, Protocol, Request, estimate_tokens, read_object
+from fallback_ladder.rungs.protocols.base import (
+    InvalidRequest,
+    Json,
+    Prefixes,
+    Protocol,
+    Request,
+    estimate_tokens,
+    read_object,
+)
+from fallback_ladder.rungs.protocols.prefixes import LEAST_TOKENS
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
 CANARY_PROMPT = "Say OK."
@@ -61,6 +70,10 @@ class Generation(Protocol):
         """Raises InvalidRequest."""
 
     @abstractmethod
+    def read_prefixes(self, body: Json, tools: bytes, tokens: int) -> Prefixes:
+        """For a long prompt that `read_prompt` has accepted. `tools` is their JSON."""
+
+    @abstractmethod
     def text_of(self, choice: Any) -> str | None:
         """The text of a whole answer's choice, or None if the choice is malformed."""
 
@@ -101,9 +114,10 @@ class Generation(Protocol):
             raise InvalidRequest("`stream` must be true or false.", "stream")
         tokens, opening, prompts, has_images = self.read_prompt(body)
         features = ["images"] if has_images else []
-        if tools := body.get("tools") or body.get("functions"):
+        tools = dumps(offered) if (offered := body.get("tools") or body.get("functions")) else b""
+        if tools:
             features.append("tools")
-            tokens += len(dumps(tools)) // 4
+            tokens += len(tools) // 4
         if _is_constrained(body):
             features.append("json")
         key = body.get("prompt_cache_key")
@@ -116,6 +130,7 @@ class Generation(Protocol):
             choices=(count(body.get("n")) or 1) * prompts,
             features=frozenset(features),
             conversation=zlib.crc32((key if key and isinstance(key, str) else opening).encode(errors="replace")),
+            prefixes=self.read_prefixes(body, tools, tokens) if tokens >= LEAST_TOKENS else (),
         )
 
     def read_answer(self, raw: bytes) -> Json:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fallback_ladder.rungs.codec import dig
-from fallback_ladder.rungs.protocols.base import InvalidRequest, Json, estimate_tokens
+from fallback_ladder.rungs.protocols import prefixes
+from fallback_ladder.rungs.protocols.base import InvalidRequest, Json, Prefixes, estimate_tokens
 from fallback_ladder.rungs.protocols.generation import (
     CANARY_PROMPT,
     OPENING_CHARACTERS,
@@ -34,6 +35,9 @@ class Text(Generation):
             estimate_tokens(one) if isinstance(one, str) else len(one) for one in prompts if isinstance(one, str | list)
         )
         return Prompt(max(sizes, default=0), str(prompts[0])[:OPENING_CHARACTERS], len(prompts))
+
+    def read_prefixes(self, body: Json, tools: bytes, tokens: int) -> Prefixes:
+        return prefixes.of_text(body["prompt"], tokens) if isinstance(body["prompt"], str) else ()
 
     def canaries(self, max_tokens: int) -> list[Json]:
         return [{"prompt": CANARY_PROMPT, "max_tokens": max_tokens}]

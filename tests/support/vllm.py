@@ -23,7 +23,7 @@ MODEL = "m"
 AGENT_FLAGS = [
     *("--tokenizer", HOME / "tok", "--chat-template", HOME / "templates" / "qwen3.jinja"),
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"),
-    "--trust-request-chat-template",
+    *("--trust-request-chat-template", "--enable-prompt-tokens-details"),
 ]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 """For a request to the shared server that has no script: the small model never closes a think block."""
