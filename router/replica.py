@@ -22,6 +22,7 @@ from fallback_ladder.router.observe.alerts import Alerts
 from fallback_ladder.router.observe.changes import Changes
 from fallback_ladder.router.observe.counters import STALLED, Counters
 from fallback_ladder.router.observe.journal import Journal
+from fallback_ladder.router.observe.meter import Meter
 from fallback_ladder.router.observe.view import Json, view_ladders
 from fallback_ladder.router.request.handler import Handler
 from fallback_ladder.router.request.record import Record
@@ -56,6 +57,9 @@ class Replica:
         self._clock, self.scrub = hosting.clock, Scrubber()
         context = ProberContext(hosting.clock, self._pools, self.scrub, self._expect_changes, self._abandon)
         self.registry = Registry(context)
+        self.registry.ladders.spending.replica = self._id
+        self._meter = Meter(hosting.journal, self._counters.counts)
+        self._unix_offset = self._started - self._clock.real()
         self.handler = Handler(self.registry, self._record, hosting.sets_request_id)
         self.handler.configure(settings, hosting.is_vetted)
         self._next_look: asyncio.TimerHandle | None = None
@@ -114,6 +118,7 @@ class Replica:
         await self._alerts.close()
         await self._pools.close()
         await asyncio.to_thread(self._models.stop)
+        self._meter.log()
         self._journal.close()
 
     async def _sweep_forever(self) -> None:
@@ -191,6 +196,7 @@ class Replica:
             is_draining=self.handler.is_closed,
             source=reloader.live if reloader else None,
             references=self.registry.ladders.references(),
+            spent=dict(self.registry.ladders.spending.amounts),
             tenant_counts=pooling.counts_of(self.registry.ladders, self._clock.now()),
         )
 
@@ -212,6 +218,9 @@ class Replica:
         for url, capacity in registry.ladders.capacities.items():
             capacity.elsewhere = bulletin.elsewhere.get(url, 0)
         pooling.use_counts(registry.ladders, bulletin.tenant_counts, registry.clock.now())
+        unix_time = self._unix_offset + self._clock.real()
+        registry.ladders.spending.update(bulletin.spent, unix_time)
+        self._meter.read(registry.ladders, bulletin.totals, bulletin.rank == 0, unix_time)
         registry.ladders.adopt(bulletin.references, registry.clock.now())
         registry.use_drains(bulletin.drains)
         for name, raised in bulletin.news.items():

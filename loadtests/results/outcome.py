@@ -7,7 +7,7 @@ from enum import StrEnum
 from fallback_ladder.loadtests.plan.traffic import Request
 from fallback_ladder.router.core.need import Reason
 
-_OUT_OF_USE = frozenset({Reason.DOWN, Reason.RECOVERING, Reason.DRAINING})
+_OUT_OF_USE = frozenset({Reason.DOWN, Reason.RECOVERING, Reason.DRAINING, Reason.OVER_BUDGET})
 
 
 class Ending(StrEnum):

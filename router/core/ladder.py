@@ -10,6 +10,7 @@ from fallback_ladder.router.core.capacity import Capacity, Share
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import Damper, Health, State
 from fallback_ladder.router.core.reference import Agreement, Reference, References, Sample, propose
+from fallback_ladder.router.core.spend import Spending
 from fallback_ladder.router.core.tenants import Tenants
 from fallback_ladder.rungs.config.schema import CacheRung, Ladder, LocalRung, ServerRung, Settings, StaticRung
 
@@ -29,6 +30,8 @@ class RungState:
     endpoints: list[Endpoint] = field(default_factory=list)
     drained: bool = False  # by an operator
     service_seconds: float | None = None  # a moving mean
+    servers: str = ""  # its `same_as`, or else its own LADDER/RUNG
+    spending: Spending = field(default_factory=Spending)
     _arrivals: float = 0.0  # decays over the demand window
     _arrived_at: float = 0.0
 
@@ -45,6 +48,18 @@ class RungState:
     @property
     def in_flight(self) -> int:
         return sum(endpoint.in_flight for endpoint in self.endpoints)
+
+    @property
+    def is_over_budget(self) -> bool:
+        limit = self.config.max_spend_per_hour
+        return limit is not None and self.spending.last_hour(self.servers) >= limit
+
+    def charge(self, prompt_tokens: int, answer_tokens: int) -> float | None:
+        """Count an attempt's tokens, however it ended. Returns their cost, if they have a price."""
+        if not ((price := self.config.price) and price.is_by_the_token):
+            return None
+        self.spending.charge(self.servers, cost := price.of_tokens(prompt_tokens, answer_tokens))
+        return cost
 
     def reached(self, now: float) -> None:
         self._arrivals, self._arrived_at = self.arrival_rate(now) * DEMAND_WINDOW_SECONDS + 1, now
@@ -113,7 +128,9 @@ class LadderState:
         return rung not in self._good
 
     def check_alert(self, now: float) -> None:
-        well = any(rung.name in self._good and rung.state is State.UP for rung in self.rungs)
+        well = any(
+            rung.name in self._good and rung.state is State.UP and not rung.is_over_budget for rung in self.rungs
+        )
         self.alert.observe(not well, self.policy.max_degraded_seconds, now)
 
     def demand(self, rung: RungState, now: float) -> float:
@@ -132,6 +149,7 @@ class Ladders:
     def __init__(self) -> None:
         self.share = Share()
         self.tenants = Tenants()
+        self.spending = Spending()
         self.by_name: dict[str, LadderState] = {}
         self.capacities: dict[str, Capacity] = {}
 
@@ -177,6 +195,7 @@ class Ladders:
     ) -> RungState:
         rung = rung or RungState(config, Damper(0))
         rung.config, rung.damper.hysteresis = config, ladder.policy.promotion_hysteresis
+        rung.servers, rung.spending = config.same_as or f"{ladder.name}/{config.name}", self.spending
         timings = config.timings(ladder.policy)
         known = {endpoint.url: endpoint for endpoint in rung.endpoints}
         rung.endpoints = []

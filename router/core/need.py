@@ -24,6 +24,7 @@ class Reason(StrEnum):
     SKIPPED = "skipped"
     HELD = "held"
     OTHER_MODEL = "other_model"
+    OVER_BUDGET = "over_budget"
     MISS = "miss"
     ROUTER_BUSY = "router_busy"  # the router could not open a socket, which is no fault of the rung
 

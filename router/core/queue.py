@@ -17,6 +17,7 @@ from fallback_ladder.router.core.selector import Placement, Tried, may_return, p
 from fallback_ladder.router.core.tenants import Claim, Priority
 
 MAX_WAITERS = 1024  # new requests of each claim; a broken stream is already being held, so it always has a place
+_ARRIVALS = count()  # one order for all queues, since ladders that share servers take turns
 _EXTENSION_SECONDS = 10.0  # at a time, for a request that yielded
 
 
@@ -54,10 +55,10 @@ class WaitQueue:
 
     def __init__(self, ladder: LadderState) -> None:
         self._ladder = ladder
+        self.neighbours: list[WaitQueue] = []  # the queues of ladders that share servers with this one
         self._groups: dict[Hashable, _Group] = {}
         self._length = 0
         self._new_requests: Counter[Claim | None] = Counter()
-        self._arrivals = count()
         self._next_deadline = math.inf
         self._is_serving = False
 
@@ -99,7 +100,7 @@ class WaitQueue:
         prompt, limit = map(min, _size(group.least), _size(need))
         group.least = replace(need, prompt_tokens=prompt, max_tokens=limit, batch_tokens=need.batch_tokens and limit)
         group.waiters[waiter] = None
-        waiter.arrival = next(self._arrivals)
+        waiter.arrival = next(_ARRIVALS)
         self._count(need, 1)
         self._next_deadline = min(self._next_deadline, waiter.until)
 
@@ -113,6 +114,15 @@ class WaitQueue:
 
     def serve(self, now: float) -> bool:
         """Settle, in order, each waiter whose wait is over. Returns whether there was one."""
+        if not self.neighbours:
+            return self._serve(now)
+        queues = sorted(filter(None, (self, *self.neighbours)), key=lambda queue: queue._first_turn(now))
+        return sum(queue._serve(now) for queue in queues) > 0
+
+    def _first_turn(self, now: float) -> tuple[Priority, bool, float, int]:
+        return min(_turn(next(iter(group.waiters)), now) for group in self._groups.values())
+
+    def _serve(self, now: float) -> bool:
         if self._is_serving or not self._length:  # in a replay, settling one waiter can lead straight back here
             return False
         self._is_serving, settled = True, 0

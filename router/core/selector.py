@@ -95,9 +95,10 @@ def could_take(ladder: LadderState, need: Need, tried: Tried, now: float) -> boo
 
 def _exclusion(rung: RungState, need: Need) -> Reason | None:
     config = rung.config
-    if need.claim and need.claim.priority is Priority.LOW and config.price and config.price.is_by_the_token:
+    if need.claim and need.claim.priority is Priority.LOW and config.is_priced_by_the_token:
         return Reason.SKIPPED
-    return exclusion(config.name, config.supports, config.enabled and not rung.drained, need)
+    excluded = exclusion(config.name, config.supports, config.enabled and not rung.drained, need)
+    return excluded or (Reason.OVER_BUDGET if rung.is_over_budget else None)
 
 
 def _survey(

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fallback_ladder.router.core.reference import References, arbitrate
+from fallback_ladder.router.core.spend import Amounts, pooled
 from fallback_ladder.router.fleet.merge import merge_status
 from fallback_ladder.router.fleet.messages import Bulletin, Memory, Orders, Overview, Report
 from fallback_ladder.router.live.drains import Drain
@@ -39,6 +40,7 @@ class Board:
         self._undone: set[tuple[str, str, str | None]] = set()
         self._alerts: set[str] = set()
         self._references: References = {}
+        self._spent: Amounts = {}
         self._orders: Orders | None = None
         self._source: Source | None = None
         self._stirred = asyncio.Condition()
@@ -60,6 +62,7 @@ class Board:
         reports = self._reports()
         news = self._follow_leader(report, now) if report is reports[0] else {}
         self._references = arbitrate(self._references, (other.references for other in reports), now)
+        self._spent = pooled(self._spent, report.spent, now)
         elsewhere: dict[str, int] = defaultdict(int)
         for other in reports:
             for url, held in other.held.items() if other is not report else ():
@@ -77,6 +80,7 @@ class Board:
             news=news,
             totals=self._totals(),
             references=self._references,
+            spent=self._spent,
             tenant_counts=tuple(other.tenant_counts for other in reports if other is not report),
         )
         await self._stir()

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from fallback_ladder.router.core.pooling import TenantCounts
 from fallback_ladder.router.core.reference import References
+from fallback_ladder.router.core.spend import Amounts
 from fallback_ladder.router.live.drains import Drain
 from fallback_ladder.router.live.local_models import LocalServers
 from fallback_ladder.router.observe.counters import Counts
@@ -43,6 +44,7 @@ class Report:
     is_draining: bool
     source: Source | None  # the live file
     references: References = field(default_factory=dict)  # those that it holds or proposes
+    spent: Amounts = field(default_factory=dict)  # all that it knows of
     tenant_counts: TenantCounts = field(default_factory=TenantCounts)
 
 
@@ -61,6 +63,7 @@ class Bulletin:
     news: dict[str, bool] = field(default_factory=dict)  # for this replica to announce: raised, or all clear
     totals: Counts = field(default_factory=dict)
     references: References = field(default_factory=dict)
+    spent: Amounts = field(default_factory=dict)
     tenant_counts: tuple[TenantCounts, ...] = ()  # the other replicas'
 
 

@@ -106,6 +106,9 @@ class Registry:
             self._end(live.use_cache(ladder.cache))
         for live in earlier.values():
             self._end(live.use_cache(None))
+        servers = {live.queue: {rung.servers for rung in live.ladder.rungs} for live in self.live.values()}
+        for queue, own in servers.items():
+            queue.neighbours = [other for other, theirs in servers.items() if other is not queue and own & theirs]
 
     def _end(self, tasks: list[asyncio.Task[None]]) -> None:
         """Keep hold of tasks that are ending, so that `close` can wait for them."""

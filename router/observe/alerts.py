@@ -90,4 +90,5 @@ def describe(name: str, ladder: Json, raised: bool) -> str:
     problems = [
         f"{rung['name']} is {rung['state']}: {rung['reason']}" for rung in ladder["rungs"] if rung["state"] != "up"
     ]
+    problems += [f"{rung['name']} is {rung['notice']}" for rung in ladder["rungs"] if rung["over_budget"]]
     return "\n".join([f"{subject} has been degraded for {ladder['degraded_seconds']:.0f} s, and {serving}.", *problems])

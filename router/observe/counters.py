@@ -5,13 +5,14 @@ from collections import defaultdict
 from typing import Any
 
 from fallback_ladder.router.request.record import ANONYMOUS, NONE, Outcome, Record
-from fallback_ladder.rungs.config import Settings
+from fallback_ladder.rungs.config import ModelRung, Settings
 
 # A series is its kind, then the ladder and the rung, then its other labels.
 Series = tuple[Any, ...]
 Counts = dict[Series, float]
 REQUESTS, TOKENS, PASSED, TRANSITIONS = "requests", "tokens", "passed", "transitions"
 FIRST_TOKENS, FIRST_TOKEN_SECONDS = "first_tokens", "first_token_seconds"
+COST, BY_THE_TOKEN, BY_THE_HOUR = "cost", "tokens", "hours"
 STALLED: Series = ("stalled", NONE, NONE)  # seconds, of no ladder or rung
 UNSERVED = "unserved"  # of no ladder or rung, by route
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
@@ -31,6 +32,8 @@ class Counters:
             if attempt.prompt_tokens or attempt.completion_tokens:
                 counts[TOKENS, ladder, attempt.rung, tenant, "prompt"] += attempt.prompt_tokens
                 counts[TOKENS, ladder, attempt.rung, tenant, "completion"] += attempt.completion_tokens
+            if attempt.cost:
+                counts[COST, ladder, attempt.rung, tenant, BY_THE_TOKEN] += attempt.cost
         if record.first_token:
             rung, seconds = record.first_token
             counts[FIRST_TOKENS, ladder, rung, bisect_left(FIRST_TOKEN_BUCKETS, seconds)] += 1
@@ -47,6 +50,8 @@ class Counters:
                 self.counts[REQUESTS, name, NONE, tenant, Outcome.REFUSED] += 0
                 for rung in ladder.rungs:
                     self.counts[REQUESTS, name, rung.name, tenant, _ANSWERS.get(rung.kind, Outcome.OK)] += 0
+                    if isinstance(rung, ModelRung) and rung.is_priced_by_the_token:
+                        self.counts[COST, name, rung.name, tenant, BY_THE_TOKEN] += 0
             for rung in ladder.rungs:
                 for state in ("up", "down"):
                     self.counts[TRANSITIONS, name, rung.name, state] += 0

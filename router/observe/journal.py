@@ -16,6 +16,7 @@ from msgspec.structs import asdict
 from fallback_ladder.router.request.record import Record
 from fallback_ladder.rungs.codec import dumps
 
+LOG_FORMAT = 2  # of the lines that `ladder report` adds up. Those of format 1 have no `format`
 MAX_PENDING_LINES = 50_000
 _FLUSH_SECONDS = 0.1
 _ATOMIC_BYTES = 4096  # what a pipe takes in one piece, so that replicas' lines do not interleave
@@ -46,6 +47,7 @@ class Journal:
         line = {
             "time": time.time(),
             "event": "request",
+            "format": LOG_FORMAT,
             "id": record.id,
             "ladder": record.ladder,
             "tenant": record.tenant,
@@ -53,6 +55,7 @@ class Journal:
             "outcome": record.outcome,
             "status": record.status,
             "stream": record.stream,
+            "degraded": record.degraded,
             "reasons": record.reasons,
             "seconds": round(record.seconds, 4),
             "first_token_seconds": record.first_token and round(record.first_token[1], 4),
@@ -60,10 +63,12 @@ class Journal:
             "prompt_tokens": attempts[0].prompt_tokens if attempts else 0,
             "completion_tokens": attempts[0].completion_tokens if attempts else 0,
         }
-        if record.error or len(attempts) > 1 or (attempts and attempts[0].failure):
+        if record.error or len(attempts) > 1 or (attempts and (attempts[0].failure or attempts[0].rung != record.rung)):
             line.update(_setbacks(record))
         if attempts and any(attempt.estimated for attempt in attempts):
             line["estimated"] = True
+        if costs := [attempt.cost for attempt in attempts if attempt.cost is not None]:
+            line["cost"] = round(sum(costs), 12)
         if record.priority:
             line["priority"] = record.priority
         if record.traceparent:

@@ -15,6 +15,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _COUNTERS = {
     counters.REQUESTS: ("Requests, by how they ended.", ("tenant", "outcome")),
     counters.TOKENS: ("Tokens that model rungs read and wrote.", ("tenant", "kind")),
+    counters.COST: ("What model rungs have cost, in the currency of their `price`.", ("tenant", "kind")),
     counters.PASSED: ("Requests that passed a rung by.", ("reason",)),
     counters.TRANSITIONS: ("Changes of a rung's state.", ("to",)),
 }

@@ -28,7 +28,7 @@ def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:
     rungs = [_model_rung(rung, directory.found(rung.config), ladder.demand(rung, now), now) for rung in ladder.rungs]
     recovering = [rung for rung in rungs if rung["state"] == State.RECOVERING]
     floors = [_floor_rung(rung, live) for rung in (ladder.cache, ladder.static) if rung]
-    serving = [rung for rung in rungs if rung["state"] == State.UP] or recovering
+    serving = [rung for rung in rungs if rung["state"] == State.UP and not rung["over_budget"]] or recovering
     serving += [rung for rung in floors if rung["state"] == State.UP]
     reference = ladder.agreement.reference if ladder.agreement else None
     return {
@@ -48,6 +48,7 @@ def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:
 def _rung(config: Rung, state: State, reason: str | None) -> Json:
     blank = {"full": False, "cause": None, "notice": None, "limit": None, "promotion": None, "same_as": None}
     named = {"name": config.name, "kind": config.kind, "state": state.value, "reason": reason}
+    blank |= {"spend_last_hour": None, "over_budget": False}
     return named | {"in_flight": 0, "demand": 0.0, "endpoints": []} | blank
 
 
@@ -63,11 +64,17 @@ def _model_rung(rung: RungState, found: Found, demand: float, now: float) -> Jso
     endpoints = [_endpoint(endpoint, names.get(endpoint.url), now) for endpoint in rung.endpoints]
     up = [endpoint for endpoint in endpoints if endpoint["state"] == State.UP]
     limits = [endpoint["limit"] for endpoint in up or endpoints]
+    spent, budget = rung.spending.last_hour(rung.servers), None
+    if rung.is_over_budget:
+        limit = rung.config.max_spend_per_hour
+        budget = f"passed by: it has cost {spent:g} in the last hour, and its max_spend_per_hour is {limit:g}"
     return _rung(rung.config, rung.state, _reason(rung, found)) | {
         "full": bool(up) and all(endpoint["full"] for endpoint in up),
         "same_as": rung.config.same_as,
         "cause": found.cause,
-        "notice": found.problem or (found.explanation if rung.state is not State.DOWN else None),
+        "spend_last_hour": round(spent, 9) if rung.config.is_priced_by_the_token else None,
+        "over_budget": rung.is_over_budget,
+        "notice": budget or found.problem or (found.explanation if rung.state is not State.DOWN else None),
         "in_flight": rung.in_flight,
         "limit": sum(limits) if limits and all(limits) else None,
         "demand": round(demand, 6),

@@ -149,7 +149,8 @@ class Attempt:
         """Free the slot. Call it once."""
         self.endpoint.end(self.flight, self._clock.now())
         summary = failure.summary if failure else None
-        return AttemptRecord(self.rung.name, self._prompt_tokens, self._completion_tokens, self._is_estimate, summary)
+        tokens = (self._prompt_tokens, self._completion_tokens)
+        return AttemptRecord(self.rung.name, *tokens, self._is_estimate, summary, self.rung.charge(*tokens))
 
     def _may_have_refused_usage(self) -> bool:
         """An API of an unknown kind may reject the `stream_options` that the router added."""

@@ -85,6 +85,7 @@ class OpenRequest:
             attempts=walk.slots.closed if walk else (),
             resumed_from=source.resumed_from if source else (),
             error=self.error,
+            degraded=source.degraded if source else False,
             priority=claim.priority.label if claim else None,
             traceparent=walk.terms.trace.get("traceparent") if walk else None,
         )

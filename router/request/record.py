@@ -27,6 +27,7 @@ class AttemptRecord(Struct, frozen=True):
     completion_tokens: int
     estimated: bool  # the server did not report one of the counts
     failure: str | None = None
+    cost: float | None = None  # if the rung is priced by the token
 
 
 class Record(Struct, frozen=True):
@@ -47,4 +48,5 @@ class Record(Struct, frozen=True):
     resumed_from: Sequence[str]
     error: str | None
     traceparent: str | None
+    degraded: bool = False
     priority: str | None = None  # while priorities or shares are in use

@@ -60,7 +60,7 @@ class Slots:
             self.search.vacate(attempt.flight, record.prompt_tokens + record.completion_tokens, self._clock.now())
         if self.attempt is attempt:
             self.attempt = None
-        if self._live.queue:
+        if self._live.queue or self._live.queue.neighbours:
             self._live.queue.serve(self._clock.now())
 
     def free_all(self) -> None:

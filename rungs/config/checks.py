@@ -62,6 +62,10 @@ def _rungs(path: FieldPath, ladder: Ladder) -> Iterator[Finding]:
             yield here, "is out of order", "list the model rungs, then at most one cache, then at most one static rung"
         if isinstance(rung, CacheRung) and rung.path and rung.url:
             yield (*here, "url"), "a cache has a `path` or a `url`, not both", "delete one of them"
+        if isinstance(rung, ModelRung) and rung.max_spend_per_hour is not None and not rung.is_priced_by_the_token:
+            message = "needs a price by the token, since machines cost the same when requests pass them by"
+            fix = "add `price: {per_million_prompt_tokens: 3, per_million_answer_tokens: 15}`, or delete it"
+            yield (*here, "max_spend_per_hour"), message, fix
         if isinstance(rung, ServerRung):
             if rung.discover and "url" in rung.model_fields_set:
                 yield (*here, "url"), "a rung has a `url` or `discover`, not both", "delete one of them"

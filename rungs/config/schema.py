@@ -108,6 +108,9 @@ class Price(Section):
     def is_by_the_token(self) -> bool:
         return bool(self.per_million_prompt_tokens or self.per_million_answer_tokens)
 
+    def of_tokens(self, prompt: int, answer: int) -> float:
+        return (prompt * self.per_million_prompt_tokens + answer * self.per_million_answer_tokens) / 1e6
+
 
 class ModelRung(Timings, BaseRung):
     same_as: Label | None = Field(
@@ -131,7 +134,14 @@ class ModelRung(Timings, BaseRung):
     price: Price | None = Field(
         default=None, description="What it costs. `low` requests never reach a rung that is priced by the token."
     )
+    max_spend_per_hour: Money | None = Field(
+        default=None, description="The rung is passed by while its tokens of the last hour have cost this much."
+    )
     nodes: Nodes | None = Field(default=None, description="The machines that `ladder render` obtains for this rung.")
+
+    @property
+    def is_priced_by_the_token(self) -> bool:
+        return self.price is not None and self.price.is_by_the_token
 
     def timings(self, policy: Policy) -> Timings:
         own = self.model_fields_set

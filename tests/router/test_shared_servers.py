@@ -1,8 +1,10 @@
 """Two ladders over the same servers."""
 
+import asyncio
+
 import pytest
 
-from support.router import FAST, ladder_file
+from support.router import FAST, ladder_file, until
 from support.stage import save
 
 
@@ -35,3 +37,26 @@ async def test_they_have_one_drain_under_either_name(router, a, by_endpoint):
     for first, second in [(("chat", "h100"), ("agents", "big")), (("agents", "big"), ("chat", "h100"))]:
         assert await rungs_after("POST", *first) == ["spare", "spare"]
         assert await rungs_after("DELETE", *second) == ["h100", "big"]
+
+
+async def test_a_busy_ladder_does_not_keep_the_servers_from_the_other(router, a, b):
+    async def waiting(count):
+        await router.until_status(lambda status: sum(one["waiting"] for one in status["ladders"].values()) == count)
+
+    async def answer_when_let(call):
+        await turns.acquire()
+        await call.answer()
+
+    await b.kill()
+    await router.until_rung("spare", state="down")
+    a.script, turns, asked = answer_when_let, asyncio.Semaphore(0), []
+    router.clock.hold()
+    for number, model in enumerate(("chat", "chat", "agents", "chat")):
+        asked.append(asyncio.create_task(router.ask(str(number), model=model)))
+        await (waiting(number - 1) if number > 1 else until(lambda: len(a.calls) == len(asked)))
+    turns.release()
+    await waiting(1)
+    assert (await router.status())["ladders"]["chat"]["waiting"] == 1
+    for _ in asked:
+        turns.release()
+    await asyncio.gather(*asked)
