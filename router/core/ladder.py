@@ -90,8 +90,14 @@ class LadderState:
         self.names = tuple(rung.name for rung in config.rungs)
         self.cache = next((rung for rung in config.rungs if isinstance(rung, CacheRung)), None)
         self.static = next((rung for rung in config.rungs if isinstance(rung, StaticRung)), None)
+        models = {rung.name for rung in config.rungs if isinstance(rung, ServerRung | LocalRung)}
+        self.stored = tuple(rung for rung in config.rungs if isinstance(rung, CacheRung))  # they give earlier answers
+        self.stored_above_a_model = tuple(rung for rung in self.stored if not models <= self.above(rung.name))
         last_good = self.names.index(self.policy.degraded_below or self.names[0])
-        self._good = frozenset(self.names[: last_good + 1])
+        self._good = frozenset(models.intersection(self.names[: last_good + 1]))
+
+    def above(self, rung: str) -> frozenset[str]:
+        return frozenset(self.names[: self.names.index(rung)])
 
     def drain(self, rungs: frozenset[str]) -> None:
         self.drained = rungs

@@ -58,6 +58,23 @@ class Search:
         self.accept(placement, now)
         return placement
 
+    def stored_first(self, now: float, held: Placement | None = None) -> list[tuple[str, Placement]]:
+        """The cache and `similar` rungs to try in their place, because the request is about to go below them.
+
+        Each comes with what to `accept` if it answers. `held` is the placement of a slot that the request already has.
+        """
+        placement, ladder = held or self._look(now), self._ladder
+        if self.need.is_resumed or placement.is_over_limit:
+            return []
+        stops = []
+        for stored in ladder.stored_above_a_model:
+            above = ladder.above(stored.name)
+            if not (placement.rung and placement.rung.name in above):
+                below = {rung.name: Reason.SKIPPED for rung in ladder.rungs if rung.name not in above}
+                full = [(rung, endpoint) for rung, endpoint in placement.full if rung.name in above]
+                stops.append((stored.name, Placement(reasons=placement.reasons | below, full=full)))
+        return stops
+
     def place_elsewhere(self, endpoint: Endpoint, now: float) -> Placement:
         """Where the request could go instead of waiting in this server's own queue. `accept` it to go there."""
         return self._place({**self._tried, endpoint: (Reason.FULL, endpoint.health.falls)}, now)

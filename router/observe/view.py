@@ -27,7 +27,7 @@ def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:
     ladder = live.ladder
     rungs = [_model_rung(rung, directory.found(rung.config), ladder.demand(rung, now), now) for rung in ladder.rungs]
     recovering = [rung for rung in rungs if rung["state"] == State.RECOVERING]
-    floors = [_floor_rung(rung, live) for rung in (ladder.cache, ladder.static) if rung]
+    floors = [_floor_rung(rung, live) for rung in (*ladder.stored, ladder.static) if rung]
     serving = [rung for rung in rungs if rung["state"] == State.UP and not rung["over_budget"]] or recovering
     serving += [rung for rung in floors if rung["state"] == State.UP]
     reference = ladder.agreement.reference if ladder.agreement else None
@@ -41,7 +41,7 @@ def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:
         "max_degraded_seconds": ladder.policy.max_degraded_seconds,
         "alert": ladder.alert.firing,
         "waiting": len(live.queue),
-        "rungs": rungs + floors,
+        "rungs": sorted(rungs + floors, key=lambda rung: ladder.names.index(rung["name"])),
     }
 
 

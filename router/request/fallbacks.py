@@ -1,23 +1,15 @@
-"""What is left when no model can answer: the cache, the static answer, or a refusal."""
+"""What is left when no model can answer: the static answer, or a refusal. `stored` has the earlier answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from fallback_ladder.router.core.ladder import LadderState
 from fallback_ladder.router.core.need import LASTING, Need, Reason
 from fallback_ladder.router.core.selector import exclusion
 from fallback_ladder.router.http.errors import ApiError, listing, unavailable
-from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.live.prober import Prober
-from fallback_ladder.router.request.terms import Terms
-from fallback_ladder.rungs.cache.entry import CacheError, cache_key
-from fallback_ladder.rungs.codec import dumps
-from fallback_ladder.rungs.config import CacheRung, StaticRung
-from fallback_ladder.rungs.protocols.base import Json, Request
-from fallback_ladder.rungs.transport.failure import Failure
-
-_SKETCH = "ladder_reference"  # in cached vectors: a sketch of the reference that they agreed with
+from fallback_ladder.rungs.config import Rung
+from fallback_ladder.rungs.protocols.base import Request
 
 
 @dataclass(slots=True)
@@ -36,42 +28,7 @@ class Complaints:
         return None
 
 
-def remember(
-    live: LiveLadder, request: Request, terms: Terms, writers: Sequence[str], answer: Json, encoded: bytes | None = None
-) -> None:
-    """`writers` are the rungs that wrote the answer."""
-    if not (live.cache and live.cache.config.enabled and request.protocol.is_worth_caching(answer)):
-        return
-    if (agreement := live.ladder.agreement) and agreement.reference:
-        encoded = dumps(answer | {_SKETCH: agreement.reference.sketch()})
-    if standing := _standing(live.ladder.names, *writers):
-        live.cache.remember(_key(live, request, terms), encoded or dumps(answer), *standing)
-
-
-async def recall(live: LiveLadder, request: Request, terms: Terms, need: Need) -> tuple[Json, float] | Reason:
-    """The cached answer and its age, or why there is none."""
-    cache = live.cache
-    if cache and (excluded := closed_to(need, cache.config, live.ladder)):
-        return excluded
-    if cache is None or terms.max_age < 0:
-        return Reason.SKIPPED
-    try:
-        if not (found := await cache.recall(_key(live, request, terms))):
-            return Reason.MISS
-        entry, age = found
-        if age > terms.max_age or not all(map(need.allows, entry.rungs)):
-            return Reason.MISS
-        answer, agreement = request.protocol.read_answer(entry.answer), live.ladder.agreement
-        if agreement and not agreement.vouches_for(answer.pop(_SKETCH, None), live.clock.now() - age):
-            return Reason.MISS
-        return request.protocol.reissue(answer), age
-    except CacheError:
-        return Reason.DOWN
-    except Failure:
-        return Reason.MISS  # a damaged entry
-
-
-def closed_to(need: Need, rung: CacheRung | StaticRung, ladder: LadderState) -> Reason | None:
+def closed_to(need: Need, rung: Rung, ladder: LadderState) -> Reason | None:
     return exclusion(rung.name, rung.supports, rung.enabled and rung.name not in ladder.drained, need)
 
 
@@ -113,17 +70,3 @@ def broken(failure: str, obstacle: str, holds_all: bool) -> ApiError:
     )
     message = f"The answer broke off ({failure}) and cannot be continued: {obstacle}.{fix}"
     return ApiError(502, "stream_broken", message)
-
-
-def _key(live: LiveLadder, request: Request, terms: Terms) -> bytes:
-    identity, agreement = request.protocol.cache_identity, live.ladder.agreement
-    return cache_key(
-        terms.tenant, live.ladder.name, f"{identity} {agreement.model}" if agreement else identity, request.body
-    )
-
-
-@lru_cache(maxsize=1024)
-def _standing(ladder: tuple[str, ...], *writers: str) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-    """The rungs that wrote an answer, best first, and those above the last. None if one has left the ladder."""
-    rungs = tuple(name for name in ladder if name in writers)
-    return (rungs, ladder[: ladder.index(rungs[-1])]) if len(rungs) == len(set(writers)) else None

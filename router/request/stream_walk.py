@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fallback_ladder.router.core import retries
 from fallback_ladder.router.http.errors import listing
 from fallback_ladder.router.live.ladder import LiveLadder
-from fallback_ladder.router.request import fallbacks, outgoing
+from fallback_ladder.router.request import fallbacks, outgoing, stored
 from fallback_ladder.router.request.attempt import Attempt
 from fallback_ladder.router.request.outbox import StreamOutbox
 from fallback_ladder.router.request.record import Outcome
@@ -61,7 +61,7 @@ class StreamWalk(Walk):
         usage = self._transcript.usage.total(relay.joiner.usage)
         await self._stream.close(usage, relay.joiner.last_chunk)
         if self.terms.fills_cache and self.live.cache and (answer := self._transcript.as_whole(usage)):
-            fallbacks.remember(self.live, self.request, self.terms, [source.rung, *source.resumed_from], answer)
+            stored.remember(self.live, self.request, self.terms, [source.rung, *source.resumed_from], answer)
 
     async def _relay(self, attempt: Attempt, source: Source) -> Relay:
         while True:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from fallback_ladder.router.core.retries import Blame
 from fallback_ladder.router.core.selector import best_rung
 from fallback_ladder.router.http.errors import relayed
 from fallback_ladder.router.live.ladder import LiveLadder
-from fallback_ladder.router.request import fallbacks, relay
+from fallback_ladder.router.request import fallbacks, relay, stored
 from fallback_ladder.router.request.attempt import Attempt
 from fallback_ladder.router.request.outbox import Outbox
 from fallback_ladder.router.request.record import Outcome
@@ -27,6 +28,7 @@ class Walk:
     """It takes the best slot that there is and makes an attempt there. After a failure it takes the next best.
 
     With no slot to be had, it tries the cache, then waits in the queue, then gives the static answer or a refusal.
+    A cache that stands above a model rung is also tried once in its place, before the request goes below it.
     """
 
     def __init__(self, live: LiveLadder, request: Request, terms: Terms, outbox: Outbox) -> None:
@@ -37,12 +39,17 @@ class Walk:
         self._resumed_from: Sequence[str] = ()
         self._complaints = fallbacks.Complaints()
         self._passed_floors: dict[str, Reason] = {}  # why the cache and the static rung were passed
+        self._answered_in_place: str | None = None  # by this cache, so the rungs below it were not passed
 
     @property
     def reasons(self) -> Mapping[str, Reason]:
         """Why each rung above the one that answered was passed."""
         placement = self.slots.search.placement
-        return placement.reasons if placement.endpoint else placement.reasons | self._passed_floors
+        if not (self._passed_floors or self._answered_in_place):
+            return placement.reasons
+        reasons, names = placement.reasons | self._passed_floors, self.live.ladder.names
+        answering = placement.rung.name if placement.rung else self._answered_in_place
+        return {name: reasons[name] for name in takewhile(lambda name: name != answering, names) if name in reasons}
 
     @property
     def first_token(self) -> tuple[str, float] | None:
@@ -55,6 +62,8 @@ class Walk:
             while True:
                 if self.terms.claim:
                     await self.slots.wait_for_turn()
+                if self.live.ladder.stored_above_a_model and await self._answer_in_place():
+                    return Outcome.CACHED
                 attempt = self.slots.take() or await self._without_a_slot()
                 if isinstance(attempt, Outcome):
                     return attempt
@@ -101,7 +110,7 @@ class Walk:
         self._finish(attempt)
         encoded = await self._outbox.send_whole(answer, source)
         if self.terms.fills_cache and self.live.ladder.trusts(attempt.endpoint):
-            fallbacks.remember(self.live, self.request, self.terms, [source.rung], answer, encoded)
+            stored.remember(self.live, self.request, self.terms, [source.rung], answer, encoded)
 
     def _finish(self, attempt: Attempt) -> None:
         attempt.rung.served(self.live.clock.now() - attempt.flight.started)
@@ -138,16 +147,37 @@ class Walk:
         self.slots.search.rule_out(attempt.rung, attempt.endpoint, failure.kind, has_advanced)
         self.slots.free(attempt, failure)
 
+    async def _answer_in_place(self) -> bool:
+        """Try each cache that the request is about to go below, and return whether one answered."""
+        slots, search, now = self.slots, self.slots.search, self.live.clock.now()
+        for rung, placement in search.stored_first(now, search.placement if slots.attempt else None):
+            if rung not in self._passed_floors and (found := await self._recall(rung, is_in_place=True)):
+                if slots.attempt:  # it was given a slot below while it waited
+                    slots.free(slots.attempt, Failure(Kind.MOVED, "a stored answer was found"))
+                search.accept(placement, now)
+                self._answered_in_place = rung
+                await self._send_recalled(rung, found)
+                return True
+        return False
+
+    async def _recall(self, rung: str, is_in_place: bool) -> stored.Recalled | None:
+        found = await stored.recall(self.live, self.request, self.terms, self.slots.search.need, rung, is_in_place)
+        if isinstance(found, Reason):
+            self._passed_floors[rung] = found
+            return None
+        self._passed_floors.pop(rung, None)
+        return found
+
+    async def _send_recalled(self, rung: str, found: stored.Recalled) -> None:
+        await self._send_prepared(found.answer, replace(source_of(self.live.ladder, rung, self.reasons), age=found.age))
+
     async def _without_a_slot(self) -> Attempt | Outcome:
         """A slot after all, or else the outcome, once the client has been answered in some other way."""
         ladder, search = self.live.ladder, self.slots.search
-        if cache := ladder.cache:
-            self._passed_floors = {}
-            found = await fallbacks.recall(self.live, self.request, self.terms, search.need)
-            if not isinstance(found, Reason):
-                await self._send_prepared(found[0], replace(source_of(ladder, cache.name, self.reasons), age=found[1]))
+        for rung in ladder.stored:
+            if found := await self._recall(rung.name, is_in_place=False):
+                await self._send_recalled(rung.name, found)
                 return Outcome.CACHED
-            self._passed_floors[cache.name] = found
         if attempt := await self.slots.wait():
             return attempt
         if (static := ladder.static) and not fallbacks.is_too_long(search.placement.reasons):

@@ -6,7 +6,6 @@ from fallback_ladder.rungs.config.problems import FieldPath, suggest
 from fallback_ladder.rungs.config.schema import CacheRung, Ladder, LocalRung, ModelRung, ServerRung, Settings
 
 Finding = tuple[FieldPath, str, str]
-_ORDER = {"server": 0, "local": 0, "cache": 1, "static": 2}
 
 
 def inconsistencies(settings: Settings) -> Iterator[Finding]:
@@ -58,8 +57,8 @@ def _rungs(path: FieldPath, ladder: Ladder) -> Iterator[Finding]:
         here, above = (*path, index), ladder.rungs[:index]
         if any(other.name == rung.name for other in above):
             yield (*here, "name"), f"another rung is already named `{rung.name}`", "rename one of them"
-        if any(_ORDER[other.kind] >= max(_ORDER[rung.kind], 1) for other in above):
-            yield here, "is out of order", "list the model rungs, then at most one cache, then at most one static rung"
+        if fix := _misplacement(ladder, index):
+            yield here, "is out of order", fix
         if isinstance(rung, CacheRung) and rung.path and rung.url:
             yield (*here, "url"), "a cache has a `path` or a `url`, not both", "delete one of them"
         if isinstance(rung, ModelRung) and rung.max_spend_per_hour is not None and not rung.is_priced_by_the_token:
@@ -78,6 +77,18 @@ def _rungs(path: FieldPath, ladder: Ladder) -> Iterator[Finding]:
             touched = {*rung.body.drop, *rung.body.rename, *rung.body.rename.values(), *rung.body.set}
             for name in sorted(touched & {"stream", "messages", "prompt"}):
                 yield (*here, "body"), f"cannot change `{name}`, which the router relies on", "delete that rule"
+
+
+def _misplacement(ladder: Ladder, index: int) -> str | None:
+    """How to mend the order, if this rung cannot follow those above it."""
+    kind, above = ladder.rungs[index].kind, [rung.kind for rung in ladder.rungs[:index]]
+    if "static" in above:
+        return "list the static rung last, and only one"
+    if kind == "cache" and kind in above:
+        return f"list at most one `{kind}` rung"
+    if kind in ("server", "local") and above and not {"server", "local"}.intersection(above):
+        return "list a model rung first: a cache above a model rung serves only what the rungs above it wrote"
+    return None
 
 
 def _task(path: FieldPath, ladder: Ladder) -> Iterator[Finding]:

@@ -258,7 +258,7 @@ class Ladder(Section):
         default=Policy(), description="When to fall, climb, wait and alert."
     )
     rungs: list[Rung] = Field(
-        description="Best first: the model rungs, then at most one cache, then at most one static rung."
+        description="Best first: model rungs, at most one cache among or after them, and at most one static rung, last."
     )
 
     @property
