@@ -14,12 +14,14 @@ class Changes:
         self._journal = journal
         self._rungs: dict[tuple[str, str], str] = {}
         self._endpoints: dict[tuple[str, str, str], tuple[str, str | None]] = {}
+        self._causes: dict[tuple[str, str], str | None] = {}
         self._events: deque[Json] = deque(maxlen=_MAX_UNREPORTED)
 
     def compare(self, ladders: Json) -> None:
         """Something that is new is logged only if it is unwell."""
         rungs, self._rungs = self._rungs, {}
         endpoints, self._endpoints = self._endpoints, {}
+        causes, self._causes = self._causes, {}
         for name, ladder in ladders.items():
             for rung in ladder["rungs"]:
                 where = {"ladder": name, "rung": rung["name"]}
@@ -33,6 +35,10 @@ class Changes:
                     change = where | {"from": earlier, "to": state, "reason": rung["reason"]}
                     self._journal.note("rung", **change)
                     self._events.append({"time": time.time(), **change})
+                cause = self._causes[name, rung["name"]] = rung["cause"]
+                if cause and cause != causes.get((name, rung["name"])):  # it is often known only after the fall
+                    why = rung["reason"] if state == "down" else rung["notice"]
+                    self._journal.note("cause", **where, cause=cause, reason=why)
 
     def take_events(self) -> list[Json]:
         return [self._events.popleft() for _ in range(len(self._events))]

@@ -5,7 +5,21 @@ from typing import Annotated
 
 import typer
 
-_COMMANDS = ("serve", "init", "check", "status", "drain", "sim", "drill", "replay", "render", "lint", "apply", "model")
+_COMMANDS = (
+    "serve",
+    "init",
+    "check",
+    "status",
+    "drain",
+    "report",
+    "sim",
+    "drill",
+    "replay",
+    "render",
+    "lint",
+    "apply",
+    "model",
+)
 
 app = typer.Typer(
     name="ladder",

@@ -1,22 +1,13 @@
 """`ladder drain`: take a rung or one of its endpoints out of service."""
 
-import re
 import shlex
 from typing import Annotated
 
 import typer
 
 from fallback_ladder.cli.running import DEFAULT_URL, Json, Router, RouterError, RouterUrl, duration, printable
-from fallback_ladder.cli.shared import BAD_USAGE, FAILED, fail
+from fallback_ladder.cli.shared import BAD_USAGE, FAILED, fail, seconds_in
 
-_UNITS = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
-    **dict.fromkeys(("d", "day", "days"), 86400),
-}
-_NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
-_PART = rf"({_NUMBER})\s*([a-z]+)\s*"
 _LONGEST_DAYS = 366
 _MISNAMED = ("unknown_ladder", "unknown_rung", "unknown_endpoint")
 
@@ -61,13 +52,11 @@ def command(
 
 
 def _seconds(text: str) -> float:
-    text = text.strip().lower()
-    text += "s" if re.fullmatch(_NUMBER, text) else ""
-    parts = re.findall(_PART, text)
-    if not re.fullmatch(f"(?:{_PART})+", text) or any(unit not in _UNITS for _, unit in parts):
-        fail(f"--for cannot read `{printable(text)}`. Write a time such as 90s, 10m or 1h30m.", BAD_USAGE)
-    seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
-    if not 1 <= seconds <= _LONGEST_DAYS * _UNITS["d"]:
+    if (seconds := seconds_in(text)) is None:
+        fail(
+            f"--for cannot read `{printable(text.strip().lower())}`. Write a time such as 90s, 10m or 1h30m.", BAD_USAGE
+        )
+    if not 1 <= seconds <= _LONGEST_DAYS * 86400:
         fail(f"--for must be from 1 second to {_LONGEST_DAYS} days. Leave it out to drain until undone.", BAD_USAGE)
     return seconds
 

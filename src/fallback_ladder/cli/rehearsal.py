@@ -78,6 +78,14 @@ def check_report(report: Path | None, *inputs: Path | str | None) -> None:
         raise typer.BadParameter(f"{report} is an input, and would be overwritten", param_hint="--report")
 
 
+def write_report(report: Path, page: str) -> None:
+    try:
+        report.write_text(page, "utf-8", errors="replace")
+    except OSError as error:
+        fail(f"Cannot write {report}: {error.strerror}.", BAD_USAGE)
+    typer.echo(f"Report: {report}", err=True)
+
+
 def conclude(result: "Result", as_json: bool, report: Path | None) -> NoReturn:
     from fallback_ladder.loadtests.report.page import page
     from fallback_ladder.loadtests.report.terminal import show
@@ -89,9 +97,5 @@ def conclude(result: "Result", as_json: bool, report: Path | None) -> NoReturn:
     else:
         show(result)
     if report:
-        try:
-            report.write_text(page(result), "utf-8", errors="replace")
-        except OSError as error:
-            fail(f"Cannot write {report}: {error.strerror}.", BAD_USAGE)
-        typer.echo(f"Report: {report}", err=True)
+        write_report(report, page(result))
     raise typer.Exit(0 if result.passed else FAILED)

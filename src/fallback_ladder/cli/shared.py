@@ -1,5 +1,6 @@
 """What several commands do alike."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,14 @@ if TYPE_CHECKING:
 
 DEFAULT_FILE = Path("ladder.yaml")
 FAILED, BAD_USAGE = 1, 2
+_UNITS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
+_PART = rf"({_NUMBER})\s*([a-z]+)\s*"
 
 LadderFile = Annotated[
     Path | None, typer.Argument(metavar="[FILE]", help="The ladder file.", show_default=str(DEFAULT_FILE))
@@ -49,3 +58,13 @@ def read_source(file: Path | None) -> "Source":
         fail(f"There is no {DEFAULT_FILE} here. Name a file, or start one: ladder init > {DEFAULT_FILE}", BAD_USAGE)
     with reporting_mistakes():
         return Source.read(file or DEFAULT_FILE)
+
+
+def seconds_in(text: str) -> float | None:
+    """A length of time such as 90, 10m or 1h30m."""
+    text = text.strip().lower()
+    text += "s" if re.fullmatch(_NUMBER, text) else ""
+    parts = re.findall(_PART, text)
+    if not re.fullmatch(f"(?:{_PART})+", text) or any(unit not in _UNITS for _, unit in parts):
+        return None
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
