@@ -14,7 +14,7 @@ from fallback_ladder.rungs.config.schema import Hold
 from fallback_ladder.rungs.protocols.base import Json, Request
 from fallback_ladder.rungs.protocols.generation import Output, generation_of
 from fallback_ladder.rungs.protocols.held import Held
-from fallback_ladder.rungs.protocols.joiner import Event, Joiner
+from fallback_ladder.rungs.protocols.joiner import Event, Joiner, text_event
 from fallback_ladder.rungs.protocols.transcript import Transcript
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
@@ -154,9 +154,9 @@ class StreamOutbox:
         for index in range(self._request.choices):
             if (written := self.transcript.choices.get(index)) and written.is_finished:
                 continue
-            choice = {"index": index, **self._protocol.text_fields(text), "finish_reason": "length"}
-            output = Output.TEXT if text else Output.NOTHING
-            self._release(Event({"model": model, "choices": [choice]}, choice, output, text, finish="length"))
+            event = text_event(self._protocol, {"model": model}, text, index=index)
+            event.finish = event.chunk["choices"][0]["finish_reason"] = "length"
+            self._release(event)
         await self.close(self.transcript.usage.so_far(self._request.prompt_tokens), {"model": model})
 
     def tick(self, now: float) -> None:

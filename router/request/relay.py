@@ -13,6 +13,7 @@ from fallback_ladder.rungs.protocols.joiner import Joiner
 from fallback_ladder.rungs.protocols.prefill import keep_the_rest
 from fallback_ladder.rungs.protocols.seam import Seam
 from fallback_ladder.rungs.protocols.sse import DONE, EventReader
+from fallback_ladder.rungs.protocols.whole_tokens import WholeTokens, stop_lag
 from fallback_ladder.rungs.transport.connection import Connection
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
@@ -46,8 +47,11 @@ class Relay:
     def __init__(self, attempt: Attempt, seam: Seam | None, outbox: StreamOutbox) -> None:
         self.joiner = Joiner(attempt.request, attempt.endpoint.model)
         self.is_finished = False  # the outbox has the whole answer
-        self._attempt, self._seam, self._outbox = attempt, seam, outbox
+        self._attempt, self._outbox = attempt, outbox
         self._reader = EventReader()
+        lag = stop_lag(attempt.request) if engine_of(attempt.endpoint).text_lags_for_stop else 0
+        self._stages: list[WholeTokens | Seam] = [WholeTokens(generation_of(attempt.request), lag)] if lag else []
+        self._stages += [seam] if seam else []
 
     async def run(self, response: Connection, open_requests: Sized) -> None:
         """The last events are left unsent, so that the slot can be freed before a slow client has read them."""
@@ -91,8 +95,8 @@ class Relay:
 
     def _pass_on(self, chunk: Json) -> None:
         events, outbox = self.joiner.accept(chunk), self._outbox
-        if seam := self._seam:
-            events = [passed for event in events for passed in seam.accept(event)]
+        for stage in self._stages:
+            events = [passed for event in events for passed in stage.accept(event)]
         for event in events:
             outbox.put(event)
         if self.joiner.is_finished and not self.is_finished:

@@ -125,10 +125,7 @@ class StreamWalk(Walk):
         """Work out how much of the token limit the client's part of the answer has used."""
         engine, body, usage = outgoing.engine_of(attempt.endpoint), self.request.body, self._transcript.usage
         text = resume.text_of(self._transcript)
-        lags = engine.text_lags_for_stop and not body.get("include_stop_str_in_output")
-        usage.settle(
-            self._reported, len(text), len(text.rstrip()), max(resume.longest_stop(body) - 1, 0) if lags else 0
-        )
+        usage.settle(self._reported, len(text), len(text.rstrip()))
         default = engine.default_limits.get(self.request.protocol.route)
         if default and not self._resumption and "max_tokens" not in body and usage.earlier_tokens <= default:
             self._limit = self._limit or default

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.protocols.base import Json, Request
-from fallback_ladder.rungs.protocols.generation import Output, generation_of, standard_finish
+from fallback_ladder.rungs.protocols.generation import Generation, Output, generation_of, standard_finish
 from fallback_ladder.rungs.protocols.tool_calls import ToolCalls
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
@@ -21,6 +21,12 @@ class Event(Struct):
     has_other: bool = False  # it also holds output of a kind that the router does not know
     finish: str | None = None
     tokens: int = 0  # how many the server had written by the end of this event
+
+
+def text_event(protocol: Generation, envelope: Json, text: str, tokens: int = 0, index: int = 0) -> Event:
+    """An event that the router makes itself. `envelope` gives the fields of its chunk, but for the choices."""
+    choice = {"index": index, **protocol.text_fields(text), "finish_reason": None}
+    return Event(envelope | {"choices": [choice]}, choice, Output.TEXT if text else Output.NOTHING, text, tokens=tokens)
 
 
 class Joiner:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from fallback_ladder.rungs.protocols.generation import Generation, Output
-from fallback_ladder.rungs.protocols.joiner import Event
+from fallback_ladder.rungs.protocols.joiner import Event, text_event
 from fallback_ladder.rungs.protocols.thinking import REASONING_FIELDS, RestCalledReasoning
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
@@ -126,13 +126,10 @@ class ContinuationSeam(Seam):
         self._unproved = None
         has_text = any(event.output is Output.TEXT for event in events)
         if (reasoning := "".join(self._reasoning)) and (self._has_reasoned or not has_text):
-            events.insert(0, self._as_text(last, reasoning, None))
-        if last.output is Output.REASONING or last.output is Output.NOTHING:  # it is not among the events yet
-            events.append(self._as_text(last, "", last.finish))
+            events.insert(0, text_event(self._protocol, last.chunk, reasoning, last.tokens))
+        if last.output is Output.REASONING and last.choice:  # only its finish is left to send
+            last.choice.update(self._protocol.text_fields(""))
+            last.output, last.text = Output.NOTHING, ""
+        if last.output is Output.NOTHING:
+            events.append(last)
         return [passed for event in events for passed in Seam.accept(self, event)]
-
-    def _as_text(self, like: Event, text: str, finish: str | None) -> Event:
-        fields = like.choice if finish and like.choice else {"index": 0, "finish_reason": None}
-        choice = fields | self._protocol.text_fields(text)
-        output = Output.TEXT if text else Output.NOTHING
-        return Event(like.chunk | {"choices": [choice]}, choice, output, text, False, finish, like.tokens)

@@ -18,17 +18,16 @@ class Usage:
         # For the current attempt's latest events: the length of the text so far, and the tokens written by then.
         self.marks: deque[tuple[int, int]] = deque([(0, 0)], _MARKS_KEPT)
 
-    def settle(self, reported: Json | None, length: int, kept: int, lag: int) -> None:
+    def settle(self, reported: Json | None, length: int, kept: int) -> None:
         """Close the count of an attempt that broke, once its text had brought the answer to `length` characters.
 
-        The next attempt carries on from the first `kept` of them. The server's text ran `lag` characters behind its
-        token count, as vLLM's does while it looks for a stop string.
+        The next attempt carries on from the first `kept` of them.
         """
         if not self._is_prompt_extended:
             self._prompt_tokens = count(dig(reported, "prompt_tokens"))
         self._is_prompt_extended = kept > 0
         self._is_estimate |= not count(dig(reported, "completion_tokens"))
-        self.earlier_tokens += self._tokens_within(kept, lag)
+        self.earlier_tokens += self._tokens_within(kept)
         self.marks = deque([(length, 0)], _MARKS_KEPT)
 
     def total(self, reported: Json | None) -> Json | None:
@@ -49,13 +48,11 @@ class Usage:
         counts: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return counts | {"estimated": True} if self._is_estimate else counts
 
-    def _tokens_within(self, kept: int, lag: int) -> int:
+    def _tokens_within(self, kept: int) -> int:
         """How many tokens end within the first `kept` characters. A token that is cut in two is written again."""
-        first = end = self.marks[0][0]
-        tokens = 0
+        end, tokens = self.marks[0]
         for length, written in self.marks:
-            reach = length + lag if length > first else length
-            if reach > max(kept, end):
-                return tokens + (written - tokens) * max(kept - end, 0) // (reach - end)
-            end, tokens = reach, written
+            if length > max(kept, end):
+                return tokens + (written - tokens) * max(kept - end, 0) // (length - end)
+            end, tokens = length, written
         return tokens

@@ -21,7 +21,7 @@ from support.router import RouterClient, ladder_file, until
 
 class MovableClock(Clock):
     def __init__(self):
-        self._skipped, self._held_at = 0.0, None
+        self._skipped, self._held_at, self._sweeps = 0.0, None, 0
         super().__init__(lambda: (self._held_at or time.monotonic()) + self._skipped)
 
     def hold(self):
@@ -32,7 +32,21 @@ class MovableClock(Clock):
         """Time passes while the loop keeps turning."""
         for _ in range(round(seconds * 10)):
             self._skipped += 0.1
-            self.tick()
+            super().tick()
+
+    def stall(self, seconds):
+        """Time passes while the loop stands still."""
+        self._skipped += seconds
+
+    async def sweep(self, seconds):
+        """Time passes, and the router then checks its deadlines."""
+        self.advance(seconds)
+        sweeps = self._sweeps
+        await until(lambda: self._sweeps > sweeps)
+
+    def tick(self):
+        self._sweeps += 1
+        return super().tick()
 
 
 def save(path, document):

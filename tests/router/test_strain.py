@@ -1,0 +1,98 @@
+"""The router's own limits: memory for bodies, a long queue, many changes at once, and a loop that stalls."""
+
+import asyncio
+
+import openai
+import pytest
+
+from fallback_ladder.router import replica
+from fallback_ladder.router.core import queue
+from fallback_ladder.router.http import body
+from fallback_ladder.router.request.attempt import Attempt
+from support.backend import TEXT, Call
+from support.router import until
+
+
+async def test_open_bodies_share_a_budget_and_small_requests_go_on(serve, a, monkeypatch):
+    monkeypatch.setattr(body, "BUDGET_BYTES", 16 * 2**20)
+    gate, router, large = a.hold(), await serve({"a": a}), "x" * (3 * 2**19)
+    held = [await router.begin(large) for _ in range(2)]
+    with pytest.raises(openai.InternalServerError) as refusal:
+        await router.begin(large)
+    assert (refusal.value.code, "retry-after" in refusal.value.response.headers) == ("router_busy", True)
+    held += [await router.begin(prompt) for prompt in ("small", "x" * 2**19)]
+    gate.set()
+    assert [seen.text for seen in await asyncio.gather(*held)] == [TEXT] * 4
+    await until(lambda: router.replica.handler.budget.used == 0)
+
+
+@pytest.mark.parametrize("emoji", ["🪜", r"\ud83e\ude9c"])
+def test_one_wide_character_is_charged_for_the_whole_text(emoji):
+    plain, wide = (f'"{"x" * 100_000}{end}"'.encode() for end in ("", emoji))
+    assert body.memory_needed(wide) >= body.memory_needed(plain) + 3 * 100_000
+
+
+async def test_an_arrival_costs_no_more_when_the_queue_is_long(serve, a, monkeypatch):
+    a.hold()
+    router = await serve({"a": {"url": a, "max_concurrency": 1}}, {"max_wait_seconds": 600})
+    waiting = [await router.begin(), *(asyncio.create_task(router.ask("word " * size)) for size in range(60))]
+    await router.until_waiting(60)
+    live, sizes = router.replica.registry.live["chat"], []
+    monkeypatch.setattr(queue, "_size", lambda need, size=queue._size: sizes.append(need) or size(need))
+    live.queue.serve(router.clock.now())
+    assert len(sizes) == 1, "only the first waiter is looked at"
+    for task in waiting:
+        task.cancel()
+
+
+async def test_endpoints_that_fall_together_share_one_look_and_each_is_logged(serve, a, monkeypatch):
+    urls = [f"{a.url}/v1?copy={number}" for number in range(40)]
+    router, looks = await serve({"a": urls}, {"probe_interval_seconds": 3600}), []
+    monkeypatch.setattr(replica, "view_ladders", lambda *of, view=replica.view_ladders: looks.append(1) or view(*of))
+    for prober in router.replica.registry.probers.values():
+        prober.fall("gone")
+    assert not looks
+    assert (await router.logged("rung"))[0]["to"] == "down"
+    assert len(looks) <= 3
+
+
+async def test_the_log_and_metrics_say_what_a_client_waited_through_a_stall(serve, a):
+    async def after_a_stall(call):
+        router.clock.stall(2)
+        await call.answer()
+
+    a.script, router = after_a_stall, await serve({"a": a})
+    await router.ask(stream=True)
+    (line,) = await router.logged("request")
+    assert line["seconds"] >= line["first_token_seconds"] >= 2
+    assert await router.metric("ladder_first_token_seconds_sum") >= 2
+    await router.clock.sweep(0)
+    assert await router.metric("ladder_loop_stall_seconds_total") >= 1.7
+
+
+async def test_a_request_that_raises_in_the_sweep_ends_alone(serve, a, b, monkeypatch, caplog):
+    def tick(attempt, now, sound=Attempt.tick):
+        assert "faulty" not in str(attempt.request.body)
+        sound(attempt, now)
+
+    a.script = Call.hang
+    router = await serve({"a": a, "b": b})
+    asking = []
+    for prompt in ("faulty", "sound"):
+        asking.append(asyncio.create_task(router.ask(prompt, stream=True)))
+        await until(lambda: a.open == len(asking))
+    monkeypatch.setattr(Attempt, "tick", tick)
+    router.clock.advance(31)
+    assert (await asking[1]).reason == "a=timeout"
+    with pytest.raises(openai.InternalServerError, match="failed on this request"):
+        await asking[0]
+    assert "failed inside the router" in caplog.text
+    caplog.clear()
+
+
+async def test_looking_at_the_status_changes_nothing(serve, a):
+    router = await serve({"a": a}, {"probe_interval_seconds": 3600})
+    (endpoint,) = router.replica.registry.probers
+    endpoint.health.fail(router.clock.now())
+    router.replica.view()
+    assert router.replica.registry.live["chat"].ladder.alert.since is None
