@@ -33,7 +33,7 @@ class CheckResult:
 
     verdict: Literal["ok", "failed", "skipped"]
     detail: str
-    context_tokens: int | None = None
+    description: Description | None = None
     vectors: Vectors | None = None  # its canary's, if it embeds
     warning: str | None = None
 
@@ -106,7 +106,7 @@ async def _server(rung: ServerRung, ladder: Ladder, caller: Caller) -> CheckResu
         overloaded = " (it is overloaded)" if failure.kind is Kind.OVERLOADED else ""
         return CheckResult("failed", f"{where}: {failure.summary}{overloaded}")
     context = rung.context_tokens or description.context_tokens
-    return CheckResult("ok", f"{where}: {_summary(description, context, load)}{_width(vectors)}", context, vectors)
+    return CheckResult("ok", f"{where}: {_summary(description, context, load)}{_width(vectors)}", description, vectors)
 
 
 def _summary(description: Description, context: int | None, load: Load) -> str:
@@ -143,7 +143,8 @@ def _local(rung: LocalRung, task: Task) -> CheckResult:
         return CheckResult(
             "skipped", f"{rung.model} is not prepared yet; `ladder serve` or `ladder model quantize` will"
         )
-    return CheckResult("ok", f"llamacpp, model {rung.model}, context {context:,}, prepared but not started", context)
+    detail = f"llamacpp, model {rung.model}, context {context:,}, prepared but not started"
+    return CheckResult("ok", detail, Description("llamacpp", rung.model, ENGINES["llamacpp"].traits, context))
 
 
 async def _embedder(rung: LocalRung, found: CheckResult, pool: Connections) -> CheckResult:

@@ -13,6 +13,7 @@ ladders:
       promotion_hysteresis: 3      # good probes in a row before traffic climbs back
       max_wait_seconds: 10         # how long a request may wait when every rung is full
       resume: same_model           # where a broken stream may go on: same_model, any or never
+      hold: calls                  # what a stream keeps back until the answer is whole: calls, all or none
       # max_degraded_seconds: 600  # alert after this long without the top rung
       # alert_webhook: "${SLACK_URL}"
     rungs:                         # best first; a rung whose variable is unset is down
@@ -31,4 +32,7 @@ ladders:
         kind: cache
         path: cache.db
         ttl_seconds: 86400
-      # - {name: sorry, kind: static, text: "We are at capacity. Please try again shortly."}
+      - name: sorry                # the CPU model cannot call tools, so agents are told this instead
+        kind: static
+        supports: [tools]
+        text: We are at capacity. Please try again shortly.

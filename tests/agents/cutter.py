@@ -41,3 +41,14 @@ class Cutter:
         else:
             await call.raw(b"".join(self.events[: self.cuts.get_nowait()]) or b"\n")
             call.request.transport.close()
+
+
+def verdict(seen, whole):
+    """Reasoning that was started again stands twice, so only its end must match."""
+    if seen.error:
+        is_honest = seen.error.code == "stream_broken" and whole.text.startswith(seen.text) and not seen.calls
+        return "error" if is_honest and not seen.finish else f"wrong: {seen}"
+    begun = seen.reasoning.removesuffix(whole.reasoning).removesuffix("\n\n")
+    is_exact = seen.reasoning.endswith(whole.reasoning) and whole.reasoning.startswith(begun)
+    is_exact &= (seen.text, seen.calls, seen.finish) == (whole.text, whole.calls, whole.finish)
+    return "exact" if is_exact and len(set(seen.ids)) == len(whole.calls) else f"wrong: {seen}"

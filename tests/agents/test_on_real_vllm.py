@@ -10,7 +10,7 @@ import pytest
 from support.turns import TOOLS, take_turn
 from support.vllm import MODEL, NO_THINKING, say, template, turn
 
-from .cutter import Cutter
+from .cutter import Cutter, verdict
 
 REASONING, TEXT = "Two things are needed.", "I will look, then add."
 CALLS = [("look", {"city": "Paris"}), ("add", {"a": 1})]
@@ -31,17 +31,6 @@ def agent(family, **options):
     prompt, body = turn(TEXT, REASONING, CALLS), {"chat_template": template(family)}
     body["chat_template_kwargs"] = {"enable_thinking": True}
     return lambda router: take_turn(router.openai, "chat", prompt, tools=TOOLS, extra_body=body, **options)
-
-
-def verdict(seen, whole):
-    """Reasoning that was started again stands twice, so only its end must match."""
-    if seen.error:
-        is_honest = seen.error.code == "stream_broken" and whole.text.startswith(seen.text) and not seen.calls
-        return "error" if is_honest and not seen.finish else f"wrong: {seen}"
-    begun = seen.reasoning.removesuffix(whole.reasoning).removesuffix("\n\n")
-    is_exact = seen.reasoning.endswith(whole.reasoning) and whole.reasoning.startswith(begun)
-    is_exact &= (seen.text, seen.calls, seen.finish) == (whole.text, whole.calls, whole.finish)
-    return "exact" if is_exact and len(set(seen.ids)) == len(whole.calls) else f"wrong: {seen}"
 
 
 @pytest.mark.parametrize("family", FAMILIES)

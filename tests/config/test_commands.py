@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 
 import pytest
@@ -15,11 +16,19 @@ from .files import VERSION_1, ladder
 
 GPU, CPU = "{name: gpu, url: gpu}", "{name: cpu, kind: local}"
 
+PAIR, TOOL_CPU = "{name: gpu, url: [a, b]}", "{name: cpu, kind: local, supports: [tools]}"
+HOSTED = "{name: hosted, url: 'https://api.example.com/v1', balanced: true, overflow_after_seconds: never}"
+ABOUT_AGENTS = "no floor that takes `tools`|no two endpoints"
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+def warnings(result):
+    return [line for line in result.stdout.splitlines() if line.startswith("warning:")]
 
 
 def run(*arguments):
@@ -94,9 +103,40 @@ def test_a_mistake_is_all_that_the_process_prints(folder):
 )
 def test_a_ladder_that_will_disappoint_gets_a_warning_and_passes(check, rungs, line, words):
     result = check(ladder(*rungs))
-    assert (result.exit_code, result.stdout.count("warning:")) == (0, 1)
-    assert f"warning: ladder.yaml:{line}: " in result.stdout
+    (warning,) = [line for line in warnings(result) if not re.search(ABOUT_AGENTS, line)]
+    assert (result.exit_code, warning.startswith(f"warning: ladder.yaml:{line}: ")) == (0, True)
     assert words in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("rungs", "policy", "words"),
+    [
+        ([PAIR, CPU], "{}", "no floor that takes `tools`"),
+        ([PAIR, "{name: sorry, kind: static, text: Sorry}"], "{}", "no floor that takes `tools`"),
+        (["{name: gpu, url: [a, b], supports: [json]}", CPU], "{}", None),
+        ([GPU, TOOL_CPU], "{}", "no two endpoints"),
+        ([GPU, TOOL_CPU], "{resume: any}", None),
+        ([GPU, TOOL_CPU], "{hold: all}", None),
+        (["{name: gpu, url: gpu, model: big}", "{name: cpu, url: cpu, cpu: true, model: small}"], "{}", "no two"),
+        (
+            ["{name: gpu, url: gpu, weights: w}", "{name: cpu, url: cpu, cpu: true, model: small, weights: w}"],
+            "{}",
+            None,
+        ),
+        (["{name: gpu, url: [a, b], engine: ollama}", HOSTED], "{resume: any}", "no two endpoints"),
+    ],
+)
+def test_a_ladder_that_cannot_save_an_agents_turn_gets_a_warning(check, rungs, policy, words):
+    result = check(ladder(*rungs, policy=policy))
+    assert (result.exit_code, [words in warning for warning in warnings(result)]) == (0, [True] if words else [])
+
+
+async def test_a_probe_finds_that_two_servers_have_different_models(check):
+    async with SimServer(model="big") as big, SimServer(model="small") as small:
+        text = ladder(f"{{name: gpu, url: '{big.url}'}}", f"{{name: cpu, url: '{small.url}', cpu: true}}")
+        assert not warnings(check(text))
+        (warning,) = warnings(await asyncio.to_thread(check, text, "--probe"))
+    assert "no two endpoints" in warning
 
 
 def test_keys_with_no_admin_among_them_get_a_warning(check):
@@ -106,11 +146,11 @@ def test_keys_with_no_admin_among_them_get_a_warning(check):
 @pytest.mark.parametrize(
     "rungs",
     [
-        [GPU, "{name: sorry, kind: static, text: Sorry}"],
+        [PAIR, "{name: sorry, kind: static, text: Sorry, supports: [tools]}"],
         [GPU, "{name: cpu, url: cpu, cpu: true}"],
-        [GPU, "{name: hosted, url: 'https://api.example.com/v1', balanced: true, overflow_after_seconds: never}"],
-        ["{name: gpu, url: 'vllm.llm.svc:8000', balanced: true}", CPU],
-        ["{name: gpu, url: 'vllm-0.vllm.llm.svc.cluster.local:8000', context_tokens: 8192}", CPU],
+        [PAIR, HOSTED],
+        ["{name: gpu, url: 'vllm.llm.svc:8000', balanced: true}", TOOL_CPU],
+        ["{name: gpu, url: ['vllm-0.vllm.llm.svc.cluster.local:8000', other], context_tokens: 8192}", TOOL_CPU],
     ],
 )
 def test_a_sound_ladder_gets_none(check, rungs):

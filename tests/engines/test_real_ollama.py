@@ -12,8 +12,10 @@ import pytest
 from fallback_ladder.models import ModelSpec, prepare
 from support.daemon import Daemon
 from support.router import until
+from support.served import SMALL_MODEL
 from support.stage import backend, serve
 from support.tools import free_port
+from support.turns import TOOLS, take_turn
 
 __all__ = ["backend", "serve"]
 PROGRAM = os.environ.get("LADDER_TEST_OLLAMA")
@@ -31,8 +33,8 @@ class Ollama:
         self._daemon = Daemon([*self._command, "serve"], self._folder / "ollama.log")
         self._daemon.wait_until(self._is_ready)
 
-    def create(self, name, path):
-        (self._folder / "Modelfile").write_text(f"FROM {path}\nPARAMETER num_thread 1\n")
+    def create(self, name, path, settings=""):
+        (self._folder / "Modelfile").write_text(f"FROM {path}\nPARAMETER num_thread 1\n{settings}")
         subprocess.run([*self._command, "create", name], cwd=self._folder, check=True, capture_output=True)
 
     def runners(self):
@@ -55,7 +57,7 @@ def ollama(tmp_path):
     server = Ollama(tmp_path)
     server.start()
     try:
-        server.create("smollm2", prepare(ModelSpec("HuggingFaceTB/SmolLM2-135M-Instruct")))
+        server.create("smollm2", prepare(ModelSpec(SMALL_MODEL)))
         yield server
     finally:
         server.kill()
@@ -92,3 +94,20 @@ async def test_it_answers_is_spared_what_it_would_get_wrong_falls_and_climbs(oll
     ollama.start()
     await router.until_rung("ollama", seconds=120, state="up")
     assert (await router.ask(QUESTION, max_tokens=2)).rung == "ollama"
+
+
+async def test_it_finishes_a_held_turn_that_another_model_began(ollama, serve, backend):
+    async def dies_inside_a_call(call):
+        await call.choice(reasoning="Hm.")
+        await call.words(3)
+        await call.choice(tool_calls=[{"index": 0, "id": "c", "function": {"name": "look", "arguments": "{"}}])
+
+    # Ollama takes tools only if the model's template has a place for them.
+    template = "{{ .Tools }}{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
+    ollama.create("smollm2", prepare(ModelSpec(SMALL_MODEL)), f'TEMPLATE """{template}<|im_start|>assistant\n"""')
+    top = await backend()
+    top.script = dies_inside_a_call
+    router = await serve({"top": top, "ollama": {"url": ollama.url}}, {"hold": "all", "probe_timeout_seconds": 30})
+    seen = await take_turn(router.openai, "chat", QUESTION, tools=TOOLS, temperature=0, max_tokens=12)
+    assert (seen.label["rung"], seen.error, seen.reasoning, " w0" in seen.text) == ("ollama", None, "", False)
+    assert seen.finish in ("stop", "length", "tool_calls")

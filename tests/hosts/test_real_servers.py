@@ -1,34 +1,14 @@
 """Real llama.cpp servers, started apart from the router, as its rungs."""
 
-import httpx
 import pytest
 
 from fallback_ladder.models import ModelSpec, prepare
-from support.daemon import Daemon
+from support.llama import LlamaServer
 from support.served import SMALL_MODEL
-from support.tools import free_port, program
+from support.tools import program
 
 STORY = [{"role": "user", "content": "Tell me a long story about a lighthouse keeper."}]
 PROBES = {"probe_interval_seconds": 0.25, "max_queue_seconds": 60}
-
-
-class LlamaServer:
-    def __init__(self, model, log):
-        self._port, self._model, self._log = free_port(), model, log
-        self.url = f"http://127.0.0.1:{self._port}"
-
-    def start(self):
-        flags = ["--host", "127.0.0.1", "--port", self._port, "--alias", "smol", "--metrics", "--offline"]
-        sizes = ["--parallel", 1, "--ctx-size", 512, "--threads", 1]
-        self.daemon = Daemon([program("llama-server"), "--model", self._model, *flags, *sizes], self._log)
-        self.daemon.wait_until(self._is_ready)
-        return self
-
-    def _is_ready(self):
-        try:
-            return httpx.get(f"{self.url}/health", trust_env=False).is_success
-        except httpx.TransportError:
-            return False
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,7 @@ import httpx
 import pytest
 
 from fallback_ladder.models import ModelProcess, ModelSpec, prepare
-
-from .checkpoints import write_checkpoint
+from support.checkpoints import write_checkpoint
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,7 @@ from huggingface_hub import snapshot_download
 
 from fallback_ladder.models import ModelError, ModelProcess, ModelSpec, prepare
 from fallback_ladder.models.encoder import Encoder
-
-from .checkpoints import edit_json
+from support.checkpoints import edit_json
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 ORIGINAL = json.loads(Path(__file__).with_name("original_encoders.json").read_bytes())

@@ -14,8 +14,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from fallback_ladder.models import ModelSpec, prepare
-
-from .checkpoints import BYTES, SMOL, Reference, edit_json, write_checkpoint
+from support.checkpoints import BYTES, SMOL, Reference, edit_json, write_checkpoint
 
 MODEL = os.environ.get("LADDER_TEST_MODEL")
 PASSAGE = (

@@ -16,8 +16,8 @@ from fallback_ladder.models import ModelError, ModelSpec, prepare
 from fallback_ladder.models.convert import convert
 from fallback_ladder.models.header import read_header
 from fallback_ladder.models.source import HubModel, locate
+from support.checkpoints import edit_json, write_checkpoint
 
-from .checkpoints import edit_json, write_checkpoint
 from .processes import is_gone, ladder_model, until
 
 

@@ -57,3 +57,7 @@ ladders:
       - name: cached               # Valkey in the cluster
         kind: cache
         ttl_seconds: 86400
+      - name: sorry                # the CPU model cannot call tools, so agents are told this instead
+        kind: static
+        supports: [tools]
+        text: We are at capacity. Please try again shortly.

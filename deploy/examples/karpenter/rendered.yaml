@@ -1758,6 +1758,11 @@ data:
           kind: cache
           ttl_seconds: 86400
           url: "redis://:${LADDER_CACHE_PASSWORD}@ladder-cache.fallback-ladder.svc:6379/0"
+        - name: sorry
+          kind: static
+          supports:
+          - tools
+          text: We are at capacity. Please try again shortly.
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -1,5 +1,6 @@
 """`ladder check`: validate a ladder file, and on request reach its rungs."""
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -57,12 +58,12 @@ def command(
         typer.echo(printable(line))
     for reason in source.unset():
         typer.echo(printable(f"note: {reason}; the router will need it"))
-    contexts = {
-        place: min(stated)
+    probed = {
+        place: min(described, key=lambda one: one.context_tokens or math.inf)
         for place, seen in results.items()
-        if (stated := [one.context_tokens for one in seen if one.context_tokens])
+        if (described := [one.description for one in seen if one.description])
     }
-    for problem in source.locate([*disappointments(settings, contexts), *server_warnings(settings)]):
+    for problem in source.locate([*disappointments(settings, probed), *server_warnings(settings)]):
         typer.echo(f"warning: {problem}")
     for (ladder, rung), seen in results.items():
         for warning in filter(None, (one.warning for one in seen)):
