@@ -26,6 +26,8 @@ from fallback_ladder.rungs.transport.failure import Failure, Kind
 from fallback_ladder.rungs.transport.pools import Connections, Pools
 from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 
+_NOT_STARTED = ", prepared but not started"
+
 
 @dataclass(frozen=True)
 class CheckResult:
@@ -143,7 +145,7 @@ def _local(rung: LocalRung, task: Task) -> CheckResult:
         return CheckResult(
             "skipped", f"{rung.model} is not prepared yet; `ladder serve` or `ladder model quantize` will"
         )
-    detail = f"llamacpp, model {rung.model}, context {context:,}, prepared but not started"
+    detail = f"llamacpp, model {rung.model}, context {context:,}{_NOT_STARTED}"
     return CheckResult("ok", detail, Description("llamacpp", rung.model, ENGINES["llamacpp"].traits, context))
 
 
@@ -162,7 +164,7 @@ async def _embedder(rung: LocalRung, found: CheckResult, pool: Connections) -> C
         return CheckResult("failed", failure.error.message if failure.error else failure.summary)
     finally:
         await asyncio.to_thread(process.stop)
-    detail = f"llamacpp, model {rung.model}, context {found.context_tokens:,}{_width(vectors)}"
+    detail = found.detail.removesuffix(_NOT_STARTED) + _width(vectors)
     return replace(found, detail=detail, vectors=vectors)
 
 

@@ -14,9 +14,9 @@ def stop_lag(request: Request) -> int:
     if "stop" not in body or request.choices > 1 or body.get("include_stop_str_in_output"):
         return 0
     logprobs = body.get("logprobs")  # 0 asks for them too
-    has_token_details = logprobs is not None and logprobs is not False
-    has_token_details = has_token_details or body.get("return_token_ids") or body.get("echo")
-    return 0 if has_token_details else max(longest_stop(body) - 1, 0)
+    if (logprobs is not None and logprobs is not False) or body.get("return_token_ids") or body.get("echo"):
+        return 0
+    return max(longest_stop(body) - 1, 0)
 
 
 class WholeTokens:
