@@ -81,7 +81,7 @@ def _continues(rung: ModelRung, described: Description | None) -> bool:
 
 def _has_several(rung: ModelRung) -> bool:
     if rung.nodes:
-        return rung.nodes.replicas.most > 1
+        return rung.nodes.replicas.max != 1
     return isinstance(rung, ServerRung) and (len(rung.url) > 1 or rung.balanced or rung.discover is not None)
 
 
