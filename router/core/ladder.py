@@ -15,10 +15,25 @@ from fallback_ladder.router.core.tenants import Tenants
 from fallback_ladder.rungs.config.schema import CacheRung, Ladder, LocalRung, ServerRung, Settings, StaticRung
 
 DEMAND_WINDOW_SECONDS = 30.0
+SPILLS_TO_WAKE = 5  # in that window, on one replica: a burst, or ten a minute
 ASSUMED_SERVICE_SECONDS = 5.0  # for demand, until a live answer has been timed
 _BEST_FIRST = list(State)
 
 Addresses = Callable[[ServerRung | LocalRung], Sequence[str]]
+
+
+@dataclass(slots=True)
+class _RecentCount:
+    """It decays over the demand window."""
+
+    count: float = 0.0
+    counted_at: float = 0.0
+
+    def add(self, now: float) -> None:
+        self.count, self.counted_at = self.at(now) + 1, now
+
+    def at(self, now: float) -> float:
+        return self.count * math.exp(min(0, self.counted_at - now) / DEMAND_WINDOW_SECONDS)
 
 
 @dataclass(eq=False)
@@ -32,8 +47,8 @@ class RungState:
     service_seconds: float | None = None  # a moving mean
     servers: str = ""  # its `same_as`, or else its own LADDER/RUNG
     spending: Spending = field(default_factory=Spending)
-    _arrivals: float = 0.0  # decays over the demand window
-    _arrived_at: float = 0.0
+    _arrivals: _RecentCount = field(default_factory=_RecentCount)
+    _spills: _RecentCount = field(default_factory=_RecentCount)
 
     @property
     def name(self) -> str:
@@ -61,11 +76,15 @@ class RungState:
         self.spending.charge(self.servers, cost := price.of_tokens(prompt_tokens, answer_tokens))
         return cost
 
-    def reached(self, now: float) -> None:
-        self._arrivals, self._arrived_at = self.arrival_rate(now) * DEMAND_WINDOW_SECONDS + 1, now
+    def reached(self, now: float, is_spilled: bool = False) -> None:
+        """`is_spilled` says that a better rung was only full."""
+        (self._spills if is_spilled else self._arrivals).add(now)
 
     def arrival_rate(self, now: float) -> float:
-        return self._arrivals * math.exp(min(0, self._arrived_at - now) / DEMAND_WINDOW_SECONDS) / DEMAND_WINDOW_SECONDS
+        """A few spilled requests do not count on a rung with no servers, or each would keep a GPU for a cooldown."""
+        spills = self._spills.at(now)
+        counted = spills if self.endpoints or spills >= SPILLS_TO_WAKE else 0
+        return (self._arrivals.at(now) + counted) / DEMAND_WINDOW_SECONDS
 
     def served(self, seconds: float) -> None:
         mean = self.service_seconds

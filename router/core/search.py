@@ -81,13 +81,15 @@ class Search:
 
     def accept(self, placement: Placement, now: float) -> None:
         """Follow a placement. The request counts once toward the demand on each rung down to that one."""
-        self.placement = placement
+        self.placement, is_spilled = placement, False
         for rung in self._ladder.rungs:
-            if rung.name not in self._reached and placement.reasons.get(rung.name) not in LASTING:
+            reason = placement.reasons.get(rung.name)
+            if rung.name not in self._reached and reason not in LASTING:
                 self._reached.add(rung.name)
-                rung.reached(now)
+                rung.reached(now, is_spilled)
             if rung is placement.rung:
                 break
+            is_spilled = is_spilled or reason is Reason.FULL
         if claim := self.need.claim:
             passed = [(rung, endpoint) for rung, endpoint in placement.full if rung is not placement.rung]
             priority.note_wanted(claim, passed, now)
