@@ -12,6 +12,8 @@ from fallback_ladder.router.core import pooling, priority
 from fallback_ladder.router.fleet.board import Board
 from fallback_ladder.router.fleet.member import BoardUnreachable, Member
 from fallback_ladder.router.fleet.messages import Bulletin, Orders, Phase, Report
+from fallback_ladder.router.fleet.saved import locate
+from fallback_ladder.router.fleet.saver import SYNC_SECONDS, Saver
 from fallback_ladder.router.http.errors import Scrubber
 from fallback_ladder.router.live import reload
 from fallback_ladder.router.live.local_models import LocalModels
@@ -64,6 +66,8 @@ class Replica:
         self.handler.configure(settings, hosting.is_vetted)
         self._next_look: asyncio.TimerHandle | None = None
         self.member = Member(hosting.board, self._report, self._apply)
+        source = hosting.reloader.live if hosting.reloader else None
+        self._saver = Saver(lambda: locate(self.settings, source), lambda: self.settings.ladders)
         self._alerts = Alerts(hosting.journal)
         self._models = LocalModels()
         self._orders = hosting.orders
@@ -76,8 +80,16 @@ class Replica:
         local = self._orders.local if self._orders else await asyncio.to_thread(self._models.warm_up, self.settings)
         self._counters.seed(self.settings)
         await self.registry.start(self.settings, local)
+        await self._saver.sync()
         await self.member.exchange()
-        self._tasks += [asyncio.create_task(self.member.run()), asyncio.create_task(self._reload_forever())]
+        self._tasks += map(asyncio.create_task, (self.member.run(), self._reload_forever(), self._save_forever()))
+
+    async def share_drains(self) -> str | None:
+        """Save this router's drains, and take up those of others. Returns why it could not."""
+        before, problem = self._saver.drains, await self._saver.sync()
+        if self._saver.drains != before:
+            await self.member.exchange()
+        return problem and self.scrub(problem)
 
     def view(self) -> Json:
         """The ladders as this replica sees them."""
@@ -112,6 +124,7 @@ class Replica:
             await self.member.exchange()
             with suppress(BoardUnreachable):
                 await self.member.board.leave(self._id)
+        await self._saver.close()
         await self.registry.close()
         if self._next_look:
             self._next_look.cancel()
@@ -147,6 +160,14 @@ class Replica:
                     self.registry.use_local(await asyncio.to_thread(self._models.provide, self.settings))
             except Exception:
                 log.exception("The ladder file could not be reloaded")
+
+    async def _save_forever(self) -> None:
+        while True:
+            await asyncio.sleep(SYNC_SECONDS)
+            try:
+                await self.share_drains()
+            except Exception:
+                log.exception("Drains could not be shared")
 
     async def _reload(self, reloader: Reloader) -> None:
         refused = reloader.refused
@@ -198,6 +219,8 @@ class Replica:
             references=self.registry.ladders.references(),
             spent=dict(self.registry.ladders.spending.amounts),
             tenant_counts=pooling.counts_of(self.registry.ladders, self._clock.now()),
+            drain_changes=self._saver.drains,
+            restored_alerts=self._saver.take_restored_alerts(),
         )
 
     def _view_config(self) -> Json:
@@ -223,6 +246,7 @@ class Replica:
         self._meter.read(registry.ladders, bulletin.totals, bulletin.rank == 0, unix_time)
         registry.ladders.adopt(bulletin.references, registry.clock.now())
         registry.use_drains(bulletin.drains)
+        self._saver.note(bulletin)
         for name, raised in bulletin.news.items():
             if live := registry.live.get(name):
                 self._alerts.announce(name, self.view()[name], live.ladder.policy, raised)

@@ -12,7 +12,12 @@ from fallback_ladder.deploy.render.secrets import FOLDER, References
 from fallback_ladder.deploy.render.site import IMAGE_USER, Site
 from fallback_ladder.deploy.render.text import to_yaml
 from fallback_ladder.router.hosts.listening import KEEP_ALIVE_SECONDS
-from fallback_ladder.router.hosts.ray_settings import HAPROXY_BALANCE, HAPROXY_LOG_TARGET, client_timeout
+from fallback_ladder.router.hosts.ray_settings import (
+    HAPROXY_BALANCE,
+    HAPROXY_LOG_TARGET,
+    LOG_PATH_VARIABLE,
+    client_timeout,
+)
 
 CONTAINER = "router"
 PORT_NAME = "serve"  # KubeRay looks for this name
@@ -116,6 +121,7 @@ class RouterPods:
             "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": self._drain,
             "RAY_SERVE_LOG_TO_STDERR": 1,
             "RAY_USAGE_STATS_ENABLED": 0,
+            LOG_PATH_VARIABLE: "/proc/1/fd/2",  # the container's own output, which `kubectl logs` shows
         }
 
     def _template(

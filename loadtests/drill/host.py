@@ -65,7 +65,7 @@ class LadderHost:
         file = folder / "ladder.yaml"
         file.write_text(json.dumps(_literal(settings), ensure_ascii=False, indent=1), "utf-8")
         command = [sys.executable, "-P", "-m", "fallback_ladder", "serve", str(file), "--port", str(port)]
-        return Launch(command if self.ray else [*command, "--no-ray"])
+        return Launch(command if self.ray else [*command, "--no-ray"], {"XDG_STATE_HOME": str(folder)})
 
     def label(self, headers: Mapping[str, str], last: Any) -> Label:
         first, passed = headers.get("x-ladder-rung"), headers.get("x-ladder-reason", "")

@@ -12,7 +12,7 @@ from fallback_ladder.router.core.reference import References, arbitrate
 from fallback_ladder.router.core.spend import Amounts, pooled
 from fallback_ladder.router.fleet.merge import merge_status
 from fallback_ladder.router.fleet.messages import Bulletin, Memory, Orders, Overview, Report
-from fallback_ladder.router.live.drains import Drain
+from fallback_ladder.router.live.drains import Drain, DrainChange, DrainChanges, latest
 from fallback_ladder.router.observe.counters import TRANSITIONS, Counts, Series
 from fallback_ladder.router.observe.history import History
 from fallback_ladder.rungs.config import Source
@@ -36,8 +36,7 @@ class Board:
         self._inherited: Counts = {}  # from earlier boards
         self._added: Counts = defaultdict(float)
         self._history = History()
-        self._drains: dict[tuple[str, str, str | None], Drain] = {}
-        self._undone: set[tuple[str, str, str | None]] = set()
+        self._drain_changes: DrainChanges = {}
         self._alerts: set[str] = set()
         self._references: References = {}
         self._spent: Amounts = {}
@@ -57,6 +56,9 @@ class Board:
         seat = self._seats[report.replica] = _Seat(report, now)
         self._expire(now)
         self._version += memory is not None  # the others' shares have changed
+        known, self._drain_changes = self._drain_changes, latest(self._drain_changes, report.drain_changes)
+        self._version += known != self._drain_changes
+        self._alerts |= report.restored_alerts
         for series, value in report.counts.items():
             self._add(series, value - counted.get(series, 0), now)
         reports = self._reports()
@@ -74,7 +76,8 @@ class Board:
             rank=[other.replica for other in reports].index(report.replica),
             replicas=max(sum(not other.is_draining for other in reports), 1),
             elsewhere=elsewhere,
-            drains=tuple(self._drains.values()),
+            drains=self._drains(now),
+            drain_changes=self._drain_changes,
             orders=self._orders,
             alerts=frozenset(self._alerts),
             news=news,
@@ -95,19 +98,19 @@ class Board:
         self._expire(now)
         if not (reports := self._reports()):
             return None
-        status = merge_status(reports, self._alerts, self._drains.values(), self._history, now)
+        status = merge_status(reports, self._alerts, self._drains(now), self._history, now)
         return Overview(status, self._totals(), sum(report.open for report in reports))
 
     async def start_drain(self, drain: Drain) -> None:
-        self._drains[drain.target] = drain
+        self._change(drain, is_ended=False)
         await self._publish()
 
     async def end_drains(self, ladder: str, rung: str, endpoint: str | None) -> int:
         """With no endpoint, it ends every drain on the rung. Returns how many there were."""
-        ended = [key for key in self._drains if key[:2] == (ladder, rung) and endpoint in (None, key[2])]
-        for key in ended:
-            del self._drains[key]
-        self._undone.update(ended)
+        on_rung = (drain for drain in self._drains(self._wall_time()) if (drain.ladder, drain.rung) == (ladder, rung))
+        ended = [drain for drain in on_rung if endpoint in (None, drain.endpoint)]
+        for drain in ended:
+            self._change(drain, is_ended=True)
         await self._publish()
         return len(ended)
 
@@ -133,9 +136,6 @@ class Board:
             for series, value in earlier.totals.items():
                 self._inherited[series] = max(self._inherited.get(series, 0), value)
             self._alerts |= earlier.alerts
-            for drain in earlier.drains:
-                if drain.target not in self._undone:
-                    self._drains.setdefault(drain.target, drain)
             self._orders = self._orders or earlier.orders
         return memory.counted
 
@@ -170,7 +170,15 @@ class Board:
 
     def _expire(self, now: float) -> None:
         self._seats = {name: seat for name, seat in self._seats.items() if now - seat.heard_at < SILENCE_SECONDS}
-        self._drains = {key: drain for key, drain in self._drains.items() if drain.until is None or now < drain.until}
+
+    def _drains(self, now: float) -> tuple[Drain, ...]:
+        return tuple(change.drain for change in self._drain_changes.values() if change.holds(now))
+
+    def _change(self, drain: Drain, is_ended: bool) -> None:
+        """It is dated after the change that it replaces, which may come from a machine whose clock is ahead."""
+        before = self._drain_changes.get(drain.target)
+        at = max(self._wall_time(), before.at + 0.001 if before else 0)
+        self._drain_changes = self._drain_changes | {drain.target: DrainChange(drain, at, is_ended)}
 
     async def _publish(self) -> None:
         """Returns once every replica has been told, or has had time to ask."""

@@ -6,7 +6,7 @@ from enum import IntEnum
 from fallback_ladder.router.core.pooling import TenantCounts
 from fallback_ladder.router.core.reference import References
 from fallback_ladder.router.core.spend import Amounts
-from fallback_ladder.router.live.drains import Drain
+from fallback_ladder.router.live.drains import Drain, DrainChanges
 from fallback_ladder.router.live.local_models import LocalServers
 from fallback_ladder.router.observe.counters import Counts
 from fallback_ladder.router.observe.view import Json
@@ -46,6 +46,8 @@ class Report:
     references: References = field(default_factory=dict)  # those that it holds or proposes
     spent: Amounts = field(default_factory=dict)  # all that it knows of
     tenant_counts: TenantCounts = field(default_factory=TenantCounts)
+    drain_changes: DrainChanges = field(default_factory=dict)  # all that it knows of, from the board or the store
+    restored_alerts: frozenset[str] = frozenset()  # raised before a restart
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Bulletin:
     rank: int = 0
     replicas: int = 1
     elsewhere: dict[str, int] = field(default_factory=dict)
-    drains: tuple[Drain, ...] = ()
+    drains: tuple[Drain, ...] = ()  # in force
+    drain_changes: DrainChanges = field(default_factory=dict)
     orders: Orders | None = None
     alerts: frozenset[str] = frozenset()  # ladders whose alert has been raised
     news: dict[str, bool] = field(default_factory=dict)  # for this replica to announce: raised, or all clear

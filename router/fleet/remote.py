@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fallback_ladder.router.fleet.board import Board
 from fallback_ladder.router.fleet.member import BoardUnreachable
@@ -41,6 +42,7 @@ class RemoteBoard:
     def __init__(self, application: str) -> None:
         self._name = f"board-{application}"
         self._actor: Any = None
+        self._search: asyncio.Future[Any] | None = None
         self._patience = _FIRST_CALL_SECONDS
 
     def __getattr__(self, method: str) -> Any:
@@ -58,14 +60,17 @@ class RemoteBoard:
         try:
             async with asyncio.timeout(patience):
                 if self._actor is None:
-                    self._actor = await asyncio.to_thread(self._find_or_start)
+                    # It blocks while Ray's head is away, and one for each call would use up the loop's threads.
+                    self._search = self._search or asyncio.ensure_future(asyncio.to_thread(self._find_or_start))
+                    self._actor = await asyncio.shield(self._search)
                 return await self._actor.call.remote(method, *arguments)
         except TimeoutError:
             raise BoardUnreachable from None
         except (RayError, ValueError):
-            self._actor = None
+            self._actor = self._search = None
             raise BoardUnreachable from None
 
     def _find_or_start(self) -> Any:
         options = {"name": self._name, "namespace": _NAMESPACE, "lifetime": "detached", "get_if_exists": True}
-        return ray.remote(BoardActor).options(num_cpus=0, **options).remote()
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)  # beside a replica
+        return ray.remote(BoardActor).options(num_cpus=0, scheduling_strategy=here, **options).remote()

@@ -20,6 +20,7 @@ from fallback_ladder.router.fleet.remote import RemoteBoard
 from fallback_ladder.router.hosts import internals
 from fallback_ladder.router.hosts.client_limits import unread_seconds
 from fallback_ladder.router.hosts.listening import allow_many_sockets, collect_garbage_less, rules_for
+from fallback_ladder.router.hosts.ray_settings import LOG_PATH_VARIABLE
 from fallback_ladder.router.http.app import App
 from fallback_ladder.router.live.reload import Reloader
 from fallback_ladder.router.observe.journal import Journal, capture_logging, write_lines
@@ -94,14 +95,23 @@ async def _make_replica(launch: Launch) -> Replica:
             orders = await board.orders() or orders
     rules = await asyncio.to_thread(_cluster_rules) if launch.rules is None else launch.rules
     reloader = await _open((orders and orders.source) or launch.source, rules, board)
-    if launch.log_pipe:
-        journal = Journal(partial(write_lines, descriptor=os.open(launch.log_pipe, os.O_WRONLY)))
-    else:
-        journal = Journal()
+    journal = _open_journal(launch.log_pipe or os.environ.get(LOG_PATH_VARIABLE))
     capture_logging(journal, "aiohttp")
     internals.leave_hang_ups_to_the_router()
     internals.use_client_protocol(lambda: unread_seconds(reloader.settings))
     return Replica(reloader.settings, Hosting(journal, reloader, board, orders, is_vetted=True, sets_request_id=True))
+
+
+def _open_journal(path: Path | str | None) -> Journal:
+    """Ray sends a replica's own output to a file that nobody collects, so the log may go elsewhere."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644) if path else 2
+    except OSError as error:
+        (journal := Journal()).note(
+            "warning", message=f"The log stays here, since {path} cannot be opened: {error.strerror}"
+        )
+        return journal
+    return Journal(partial(write_lines, descriptor=descriptor))
 
 
 async def _open(source: Source, rules: list[Rule], board: Board) -> Reloader:

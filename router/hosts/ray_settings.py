@@ -12,6 +12,7 @@ from pathlib import Path
 from fallback_ladder.router.hosts.client_limits import HEAD_SECONDS
 from fallback_ladder.router.hosts.listening import free_port
 
+LOG_PATH_VARIABLE = "LADDER_LOG_PATH"  # where the replicas on a cluster's node write the router's log
 MAX_CONNECTIONS = 8192
 _PORTS_PER_RANGE = 100
 # Serve pastes these two values into HAProxy's configuration, so further lines in them are the only way to change it.

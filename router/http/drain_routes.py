@@ -1,13 +1,14 @@
 """Start and end drains over HTTP."""
 
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import Request
 
+from fallback_ladder.router.fleet.board import Board
 from fallback_ladder.router.fleet.member import BoardUnreachable
 from fallback_ladder.router.http.errors import ApiError, invalid, quoted, unavailable
 from fallback_ladder.router.live.drains import Drain, shown_url
@@ -31,8 +32,8 @@ async def start(replica: Replica, request: Request) -> Json:
     order = _at_source(replica, await _read(request))
     endpoint = _endpoint(_rung(replica, order), order)
     drain = Drain(order.ladder, order.rung, endpoint, order.seconds and time.time() + order.seconds)
-    await _through_board(replica, replica.member.board.start_drain(drain))
-    return {"drain": asdict(drain), "serving_from": replica.view().get(order.ladder, {}).get("rung")}
+    _, unsaved = await _through_board(replica, lambda board: board.start_drain(drain))
+    return {"drain": asdict(drain), "serving_from": replica.view().get(order.ladder, {}).get("rung")} | unsaved
 
 
 async def end(replica: Replica, request: Request) -> Json:
@@ -45,12 +46,12 @@ async def end(replica: Replica, request: Request) -> Json:
         endpoint = _endpoint(_rung(replica, order), order)
     except ApiError as error:
         unknown = error
-    ended = await _through_board(replica, replica.member.board.end_drains(order.ladder, order.rung, endpoint))
+    ended, unsaved = await _through_board(replica, lambda board: board.end_drains(order.ladder, order.rung, endpoint))
     if unknown and not ended:
         raise unknown
     rungs = replica.view().get(order.ladder, {}).get("rungs", ())
     rung: Json = next((rung for rung in rungs if rung["name"] == order.rung), {})
-    return {"ended": ended, "state": rung.get("state"), "reason": rung.get("reason")}
+    return {"ended": ended, "state": rung.get("state"), "reason": rung.get("reason")} | unsaved
 
 
 async def _read(request: Request) -> _Order:
@@ -73,14 +74,17 @@ async def _read(request: Request) -> _Order:
         raise invalid(f"{field or 'The body'}: {problem['msg']}.", field) from None
 
 
-async def _through_board(replica: Replica, call: Awaitable[T]) -> T:
+async def _through_board(replica: Replica, change: Callable[[Board], Awaitable[T]]) -> tuple[T, Json]:
+    """The result, and for the response, why the change could not be saved."""
+    await replica.share_drains()  # another router may have just changed the same drain
     try:
-        result = await call
+        result = await change(replica.member.board)
     except BoardUnreachable:
         message = "The replicas cannot reach each other. Try again, or set `enabled: false` in the ladder file."
         raise unavailable("fleet_unreachable", message) from None
     await replica.member.exchange()
-    return result
+    problem = await replica.share_drains()
+    return result, {"not_saved": problem} if problem else {}
 
 
 def _rung(replica: Replica, order: _Order) -> Json:

@@ -8,6 +8,7 @@ from fallback_ladder.rungs.config import LocalRung, ServerRung
 from fallback_ladder.rungs.discovery import Found
 
 BY_OPERATOR = "drained by an operator"
+Target = tuple[str, str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,8 +19,27 @@ class Drain:
     until: float | None = None  # Unix time
 
     @property
-    def target(self) -> tuple[str, str, str | None]:
+    def target(self) -> Target:
         return self.ladder, self.rung, self.endpoint
+
+
+@dataclass(frozen=True, slots=True)
+class DrainChange:
+    """The start or end of a drain. An end is kept, so that an older start from elsewhere cannot bring it back."""
+
+    drain: Drain
+    at: float  # Unix time
+    is_ended: bool = False
+
+    def holds(self, now: float) -> bool:
+        return not self.is_ended and (self.drain.until is None or now < self.drain.until)
+
+
+DrainChanges = dict[Target, DrainChange]
+
+
+def latest(known: DrainChanges, others: DrainChanges) -> DrainChanges:
+    return known | {key: other for key, other in others.items() if key not in known or other.at > known[key].at}
 
 
 def shown_url(url: str) -> str:

@@ -1,6 +1,8 @@
 """The cache in Redis or Valkey, shared by every replica and router that names it."""
 
-from collections.abc import Iterator
+import asyncio
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from redis import RedisError, exceptions
@@ -51,13 +53,40 @@ end
 """
 
 
-class RedisStore:
+class _Server:
+    def __init__(self, url: str) -> None:
+        self._url, self._shown = url, shown_url(url)
+        self._client: Redis | None = None
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.aclose()
+
+    @contextmanager
+    def _connected(self) -> Iterator[Redis]:
+        task = asyncio.current_task()
+        cancellations = task.cancelling() if task else 0
+        try:
+            if self._client is None:
+                timeouts = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), _TIMEOUT_SECONDS)
+                retry = Retry(NoBackoff(), 1, (exceptions.ConnectionError,))  # a pooled connection may be stale
+                self._client = Redis.from_pool(
+                    BlockingConnectionPool.from_url(self._url, max_connections=16, retry=retry, **timeouts)
+                )
+            yield self._client
+        except (RedisError, OSError, ValueError, TypeError) as error:
+            raise CacheError(f"{self._shown}: {str(error)[:200] or type(error).__name__}") from None
+        finally:
+            # The client uses `wait_for`, which on Python 3.11 can swallow a cancellation, so that a task never ends.
+            if task and task.cancelling() > cancellations:
+                raise asyncio.CancelledError
+
+
+class RedisStore(_Server):
     def __init__(self, url: str, ladder: str) -> None:
-        self._shown = shown_url(url)
+        super().__init__(url)
         prefix = f"fallback-ladder:v{FORMAT_VERSION}:{{{ladder}}}"
         self._entries, self._ages = f"{prefix}:entries", f"{prefix}:ages"
-        self._url = url
-        self._client: Redis | None = None
 
     async def get(self, key: bytes) -> Entry | None:
         with self._connected() as client:
@@ -83,19 +112,19 @@ class RedisStore:
         policy = memory.get("maxmemory_policy")
         return policy if memory.get("maxmemory") and policy != "noeviction" else None
 
-    async def close(self) -> None:
-        if self._client:
-            await self._client.aclose()
 
-    @contextmanager
-    def _connected(self) -> Iterator[Redis]:
-        try:
-            if self._client is None:
-                timeouts = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), _TIMEOUT_SECONDS)
-                retry = Retry(NoBackoff(), 1, (exceptions.ConnectionError,))  # a pooled connection may be stale
-                self._client = Redis.from_pool(
-                    BlockingConnectionPool.from_url(self._url, max_connections=16, retry=retry, **timeouts)
-                )
-            yield self._client
-        except (RedisError, OSError, ValueError, TypeError) as error:
-            raise CacheError(f"{self._shown}: {str(error)[:200] or type(error).__name__}") from None
+class RedisMap(_Server):
+    """One hash of texts, beside the cache."""
+
+    def __init__(self, url: str, key: str) -> None:
+        super().__init__(url)
+        self._key = key
+
+    async def read(self) -> dict[str, str]:
+        with self._connected() as client:
+            stored = await client.hgetall(self._key)
+            return {os.fsdecode(name): os.fsdecode(value) for name, value in stored.items()}
+
+    async def write(self, entries: Mapping[str, str]) -> None:
+        with self._connected() as client:
+            await client.hset(self._key, mapping=dict(entries.items()))

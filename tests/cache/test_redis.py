@@ -9,6 +9,7 @@ import pytest
 from fallback_ladder.rungs.cache import cache as cache_module
 from fallback_ladder.rungs.cache.checksum import CHECKSUM_BYTES
 from fallback_ladder.rungs.cache.entry import CacheError
+from fallback_ladder.rungs.cache.redis import RedisMap
 
 from .entries import read, remember, until, write
 
@@ -146,3 +147,20 @@ async def test_an_entry_from_before_checksums_is_served_and_a_changed_one_is_a_m
     valkey.client.hset(ENTRIES, "ab", valkey.client.hget(ENTRIES, "ab").replace(b"Paris", b"Parma"))
     valkey.client.hset(ENTRIES, "cd", b'1800000000.0 h100 {"text": "Rome"}\n')
     assert (await read(cache, b"\xab"), await read(cache, b"\xcd")) == (None, b'{"text": "Rome"}\n')
+
+
+async def test_a_cancellation_is_never_lost_whenever_it_comes(valkey):
+    async def keep_reading():
+        while True:
+            await store.read()
+
+    store = RedisMap(valkey.url, "key")
+    await store.read()
+    for turns in range(40):
+        task = asyncio.create_task(keep_reading())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task], timeout=10)
+        assert task.cancelled()
+    await store.close()

@@ -29,9 +29,12 @@ signal.pause()
 
 
 class RayCluster:
-    """`environment` holds the variables with which a command joins it."""
+    """`environment` holds the variables with which a command joins it.
 
-    def __init__(self, nodes=1, cpus=2, environment=None):
+    With the address of a `store`, it has GCS fault tolerance, set up as KubeRay does it.
+    """
+
+    def __init__(self, nodes=1, cpus=2, environment=None, head_cpus=None, store=None):
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         self.address, self.nodes = f"127.0.0.1:{free_port()}", []
         self.environment = (
@@ -41,13 +44,17 @@ class RayCluster:
             | ({"RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(free_port())} if nodes > 1 else {})
             | (environment or {})
         )
+        self._log_path = self.environment.pop("LADDER_LOG_PATH", None)
+        self._head_variables = {"RAY_REDIS_ADDRESS": store, "RAY_external_storage_namespace": "test"} if store else {}
         try:
             port = self.address.split(":")[1]
             head = ["--head", "--port", port, "--include-dashboard", "false", "--temp-dir", self.folder]
             ports = ["--min-worker-port", 0, "--max-worker-port", 0, "--dashboard-agent-listen-port", 0]
-            self._start(*_START, *head, *ports, "--num-cpus", cpus)
+            self._head = [*_START, *head, *ports, "--num-cpus", cpus if head_cpus is None else head_cpus]
+            self._start(*self._head, **self._head_variables)
             for _ in range(nodes - 1):
                 own = {"RAY_SERVE_HAPROXY_STATS_PORT": free_port(), "RAY_SERVE_HAPROXY_METRICS_PORT": free_port()}
+                own |= {"RAY_gcs_rpc_server_reconnect_timeout_s": 600} if store else {}
                 self._start(sys.executable, "-c", _PATIENTLY + _JOIN, self.address, cpus, **own)
         except BaseException:
             self.stop()
@@ -59,16 +66,28 @@ class RayCluster:
     def processes(self, node):
         return psutil.Process(self.nodes[node].process.pid).children(recursive=True)
 
+    def kill(self, node):
+        started = self.processes(node) if self.nodes[node].process.poll() is None else []
+        self.nodes[node].stop()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def restart_head(self):
+        """Returns at once."""
+        (self.folder / "ray_current_cluster").unlink()  # a new pod would not have the old one's files
+        self.nodes[0] = self._launch("new-head", *self._head, **self._head_variables)
+
     def stop(self):
-        for node, daemon in enumerate(self.nodes):
-            started = self.processes(node) if daemon.process.poll() is None else []
-            daemon.stop()
-            for process in started:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        for node in range(len(self.nodes)):
+            self.kill(node)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _start(self, *words, **variables):
-        command = self.command(*words, PYTHONUNBUFFERED=1, **variables)
-        self.nodes.append(node := Daemon(command, self.folder / f"node-{len(self.nodes)}.log"))
+        self.nodes.append(node := self._launch(f"node-{len(self.nodes)}", *words, **variables))
         node.wait_until(lambda: "Ray runtime started" in node.log.read_text(), seconds=180)
+
+    def _launch(self, name, *words, **variables):
+        if self._log_path:  # in a pod, the node's first process is number 1
+            words = ("sh", "-c", f'LADDER_LOG_PATH={self._log_path.replace("/1/", "/$$/")} exec "$@"', "sh", *words)
+        return Daemon(self.command(*words, PYTHONUNBUFFERED=1, **variables), self.folder / f"{name}.log")

@@ -93,6 +93,7 @@ volumes:
 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "{{ int $facts.drain }}"}
 - {name: RAY_SERVE_LOG_TO_STDERR, value: "1"}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+- {name: LADDER_LOG_PATH, value: /proc/1/fd/2}
 {{- end }}
 {{- $given := dict }}
 {{- range $root.Values.router.env }}{{ $_ := set $given .name true }}{{ end }}

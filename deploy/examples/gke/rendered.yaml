@@ -1644,6 +1644,8 @@ spec:
               value: '1'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
+            - name: LADDER_LOG_PATH
+              value: /proc/1/fd/2
             - name: APP_KEY
               valueFrom:
                 secretKeyRef:
@@ -1778,6 +1780,8 @@ spec:
               value: '1'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
+            - name: LADDER_LOG_PATH
+              value: /proc/1/fd/2
             - name: APP_KEY
               valueFrom:
                 secretKeyRef:

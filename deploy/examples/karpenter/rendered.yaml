@@ -2066,6 +2066,8 @@ spec:
               value: '1'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
+            - name: LADDER_LOG_PATH
+              value: /proc/1/fd/2
             - name: APP_KEY
               valueFrom:
                 secretKeyRef:
@@ -2205,6 +2207,8 @@ spec:
               value: '1'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
+            - name: LADDER_LOG_PATH
+              value: /proc/1/fd/2
             - name: APP_KEY
               valueFrom:
                 secretKeyRef:

@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Send no new requests to a rung, or to one of its servers. Those already there finish.
 
-    If the router has keys, put an admin key in LADDER_API_KEY. A drain ends when the router restarts.
+    If the router has keys, put an admin key in LADDER_API_KEY. A drain outlasts a restart.
 
     \b
     Examples:
@@ -42,12 +42,15 @@ def command(
     router, order = Router(url), {"ladder": ladder, "rung": rung, "endpoint": endpoint}
     try:
         if undo:
-            lines = _ended(f"{ladder}/{rung}", endpoint, router.call("DELETE", "/ladder/drains", "ended", order))
+            answer = router.call("DELETE", "/ladder/drains", "ended", order)
+            lines = _ended(f"{ladder}/{rung}", endpoint, answer)
         else:
             answer = router.call("POST", "/ladder/drains", "drain", order | {"seconds": seconds})
             lines = _started(answer, seconds, router.url)
     except RouterError as error:
         fail(error, BAD_USAGE if error.code in _MISNAMED else FAILED)
+    if problem := answer.get("not_saved"):
+        lines.append(f"Warning: this is not saved or shared with other routers yet: {problem}")
     typer.echo("\n".join(map(printable, lines)))
 
 
