@@ -25,7 +25,8 @@ class Clients:
         self._session, self._servers, self._host, self._fleet = session, servers, host, servers.fleet
         policy = self._fleet.ladder.policy
         attempt = max(each.rung.timings(policy).request_timeout_seconds for each in self._fleet.stand_ins)
-        self._timeout = attempt + policy.max_wait_seconds + policy.resume_wait_seconds
+        waits = [policy.max_wait_seconds, *(key.get("max_wait_seconds") or 0 for key in self._fleet.tenants.values())]
+        self._timeout = attempt + max(waits) + policy.resume_wait_seconds
         self._lead: str | None = self._fleet.top.name
 
     async def ask(self, outcome: Outcome, due: float) -> None:
@@ -35,7 +36,7 @@ class Clients:
         while True:
             received = Received()
             try:
-                await self._send(turns.body_for(self._fleet.name, turn, messages), received)
+                await self._send(turns.body_for(self._fleet.name, turn, messages), self._headers(turn), received)
             finally:
                 self._judge(outcome, turn, received, turns.expected_answer(turn, messages), due)
             # An agent cannot tell a right call from a wrong one: it runs each call of a turn that finished.
@@ -48,9 +49,15 @@ class Clients:
             turn = turn.next_turn()
             messages += turns.follow_up(received, turn)
 
-    async def _send(self, body: dict[str, Any], received: Received) -> None:
+    def _headers(self, request: Request) -> dict[str, str]:
+        headers = dict(_JSON)
+        if request.tenant and not self._host.is_peer:  # the session itself has the drill's own key
+            headers["authorization"] = self._fleet.secret_of(request.tenant, self._session.headers["authorization"])
+        return headers
+
+    async def _send(self, body: dict[str, Any], headers: dict[str, str], received: Received) -> None:
         try:
-            request = self._session.post("/v1/chat/completions", data=dumps(body), headers=_JSON)
+            request = self._session.post("/v1/chat/completions", data=dumps(body), headers=headers)
             async with asyncio.timeout(self._timeout), request as response:
                 await _read(response, received)
         except TimeoutError:

@@ -60,12 +60,13 @@ class LadderHost:
         return "live on Ray" if self.ray else "live"
 
     def launch(self, servers: SimServers, folder: Path, port: int, key: str) -> Launch:
-        settings = servers.fleet.ladder_file(servers.urls, folder / "answers.db", servers.key)
-        settings |= {"keys": [{"name": "drill", "key": key, "admin": True}], "drain_seconds": 0}
+        settings = servers.fleet.ladder_file(servers.urls, folder / "answers.db", servers.key, key)
+        settings |= {"drain_seconds": 0}
         file = folder / "ladder.yaml"
         file.write_text(json.dumps(_literal(settings), ensure_ascii=False, indent=1), "utf-8")
         command = [sys.executable, "-P", "-m", "fallback_ladder", "serve", str(file), "--port", str(port)]
-        return Launch(command if self.ray else [*command, "--no-ray"], {"XDG_STATE_HOME": str(folder)})
+        command += ["--replicas", str(servers.fleet.replicas)] if self.ray else ["--no-ray"]
+        return Launch(command, {"XDG_STATE_HOME": str(folder)})
 
     def label(self, headers: Mapping[str, str], last: Any) -> Label:
         first, passed = headers.get("x-ladder-rung"), headers.get("x-ladder-reason", "")

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 
 import aiohttp
 
@@ -16,6 +17,7 @@ from fallback_ladder.loadtests.drill.process import Process
 from fallback_ladder.loadtests.drill.servers import SimServers
 from fallback_ladder.loadtests.plan.plan import Plan
 from fallback_ladder.loadtests.plan.timeline import Change
+from fallback_ladder.loadtests.plan.traffic import RETRY_SECONDS, Request, Worker
 from fallback_ladder.loadtests.results.outcome import Ending, Outcome
 from fallback_ladder.loadtests.results.result import summary_of
 from fallback_ladder.loadtests.results.tally import Recorder
@@ -53,8 +55,9 @@ class LiveRun:
         self._session, self._url = session, url
         self._clients = Clients(session, servers, host)
         self._own, self._routers = Lag("The clients and simulated servers"), Lag("The router")
-        self._open: set[asyncio.Task[None]] = set()
+        self._open: set[asyncio.Task[object]] = set()
         self._answered: Counter[str | None] = Counter()
+        self._numbers = count()
         self._started = time.monotonic()
 
     async def play(self, changes: list[Change], most_open: int, watcher: Watcher) -> None:
@@ -63,6 +66,7 @@ class LiveRun:
         jobs = [
             self._send(most_open),
             self._inject(changes),
+            self._count_tokens(),
             self._measure_own_lag(),
             self._measure_router_lag(),
             self._report_progress(watcher),
@@ -92,7 +96,9 @@ class LiveRun:
             await asyncio.sleep(wait)
 
     async def _send(self, most_open: int) -> None:
-        for number, request in enumerate(self._plan.requests()):
+        for worker in self._plan.workers:
+            self._start(self._work(worker))
+        for request in self._plan.requests():
             await self._until(request.at)
             self._own.worst = max(self._own.worst, late := self._now() - request.at)
             if len(self._open) >= most_open:
@@ -100,22 +106,41 @@ class LiveRun:
             if self.invalid or late > GIVE_UP_SECONDS:
                 self.is_cut_short = True
                 return
-            self._open.add(task := asyncio.create_task(self._ask(Outcome(number, request))))
-            task.add_done_callback(self._open.discard)
+            self._start(self._ask(request))
         await self._until(self._plan.seconds)
         await asyncio.gather(*self._open)
 
-    async def _ask(self, outcome: Outcome) -> None:
+    def _start(self, client: Coroutine[None, None, object]) -> None:
+        self._open.add(task := asyncio.create_task(client))
+        task.add_done_callback(self._open.discard)
+
+    async def _work(self, worker: Worker) -> None:
+        await self._until(worker.start)
+        requests = worker.requests()
+        while self._now() < worker.end:
+            if await self._ask(next(requests)._replace(at=self._now())) is not Ending.ANSWERED:
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _ask(self, request: Request) -> Ending:
+        outcome = Outcome(next(self._numbers), request)
         try:
             await self._clients.ask(outcome, self._started + outcome.request.at)
         finally:
             self._answered[outcome.rung if outcome.ending is Ending.ANSWERED else None] += 1
             self.recorder.add(outcome)
+        return outcome.ending
 
     async def _inject(self, changes: list[Change]) -> None:
         for change in changes:
             await self._until(change.at)
             await self._servers.set_condition(change)
+        await asyncio.Event().wait()
+
+    async def _count_tokens(self) -> None:
+        for moment in self.recorder.moments_to_count:
+            await self._until(moment)
+            for rung, servers in self._servers.by_rung.items():
+                self.recorder.note_written(rung, sum(server.engine.generation_tokens_total for server in servers))
         await asyncio.Event().wait()
 
     async def _measure_own_lag(self) -> None:

@@ -3,16 +3,18 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fallback_ladder.loadtests.plan.scenario import MAX_SERVERS, Sizing
+from fallback_ladder.loadtests.plan.scenario import MAX_SERVERS, Sizing, Tenant
 from fallback_ladder.loadtests.sim.profiles import DEFAULT_MODEL, PROFILES, Profile
 from fallback_ladder.router.core.need import Origin
-from fallback_ladder.rungs.config import CacheRung, Ladder, LocalRung, ServerRung, StaticRung, Timings
+from fallback_ladder.rungs.config import CacheRung, Key, Ladder, LocalRung, ServerRung, StaticRung, Timings
+from fallback_ladder.rungs.config.schema import SHARING_SETTINGS
 from fallback_ladder.rungs.protocols.generation import LIMIT_FIELDS
 
+DRILL_TENANT = "drill"  # sends the requests that name no tenant, and reads the status
 _PROFILE_WORDS = {
     "h100": r"[hb][123]00|tpu",
     "a100": r"a100|l40|6000",
@@ -64,6 +66,9 @@ class Fleet:
     name: str
     ladder: Ladder
     stand_ins: tuple[StandIn, ...]
+    tenants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The fields of each key that may use the ladder, without its secret."""
+    replicas: int = 1
 
     @classmethod
     def of(cls, name: str, ladder: Ladder, sizings: Mapping[str, Sizing]) -> "Fleet":
@@ -105,6 +110,25 @@ class Fleet:
         policy = self.ladder.policy.model_copy(update={"promotion_hysteresis": probes})
         return replace(self, ladder=self.ladder.model_copy(update={"policy": policy}))
 
+    def with_keys(self, keys: Sequence[Key]) -> "Fleet":
+        tenants = {}
+        for key in keys:
+            if key.ladders is None or self.name in key.ladders:
+                tenants[key.name] = key.model_dump(include=set(SHARING_SETTINGS), exclude_unset=True)
+                if key.ladders:
+                    tenants[key.name]["ladders"] = {self.name: key.ladders[self.name].model_dump(mode="json")}
+        return replace(self, tenants=tenants)
+
+    def with_tenants(self, tenants: Mapping[str, Tenant]) -> "Fleet":
+        own = {name: one.model_dump(include=set(SHARING_SETTINGS), exclude_none=True) for name, one in tenants.items()}
+        return replace(self, tenants={**self.tenants} | {n: {**self.tenants.get(n, {})} | own[n] for n in own})
+
+    def secret_of(self, tenant: str | None, drill_key: str) -> str:
+        """A tenant's key in the drill's ladder file."""
+        if tenant is None or tenant == DRILL_TENANT or tenant not in self.tenants:
+            return drill_key
+        return f"{drill_key}-{list(self.tenants).index(tenant)}"
+
     def assumptions(self) -> Iterator[str]:
         """What the ladder file left open, and the result may rest on."""
         unnamed = [each.name for each in self.stand_ins if not each.rung.model and not each.rung.weights]
@@ -114,7 +138,9 @@ class Fleet:
         if len(set(urls)) < len(urls):
             yield "Rungs that share a URL get separate stand-ins, so here they do not fall together."
 
-    def ladder_file(self, urls: Mapping[str, Sequence[str]], cache: Path, key: str = "unused") -> dict[str, Any]:
+    def ladder_file(
+        self, urls: Mapping[str, Sequence[str]], cache: Path, key: str = "unused", drill_key: str = "unused"
+    ) -> dict[str, Any]:
         """The same ladder over the stand-ins. It is built from named fields, so no real address or key gets in."""
         policy = self.ladder.policy
         rungs = [_rung_over(each, urls[each.name]) | {"api_key": key} for each in self.stand_ins]
@@ -125,7 +151,11 @@ class Fleet:
             elif isinstance(rung, StaticRung):
                 rungs.append(common | {"text": rung.text})
         kept = policy.model_dump(exclude={"alert_webhook"}, exclude_none=True)
-        return {"version": 1, "ladders": {self.name: {"policy": kept, "rungs": rungs}}}
+        keys = [
+            {"name": name, "key": self.secret_of(name, drill_key), "admin": name == DRILL_TENANT, **fields}
+            for name, fields in {DRILL_TENANT: {}, **self.tenants}.items()
+        ]
+        return {"version": 1, "keys": keys, "ladders": {self.name: {"policy": kept, "rungs": rungs}}}
 
 
 def _stand_in(rung: ServerRung | LocalRung, sizing: Sizing) -> StandIn:
@@ -170,7 +200,7 @@ def _stated_servers(rung: ServerRung | LocalRung) -> int | None:
 
 def _rung_over(stand_in: StandIn, urls: Sequence[str]) -> dict[str, Any]:
     rung = stand_in.rung
-    fields = {"name", "enabled", "weights", "max_concurrency", "context_tokens", "balanced", "cpu", "body"}
+    fields = {"name", "enabled", "weights", "max_concurrency", "context_tokens", "balanced", "cpu", "body", "price"}
     fields |= rung.model_fields_set & Timings.model_fields.keys()
     written = rung.model_dump(mode="json", include=fields, exclude_none=True)
     delay = rung.overflow_after_seconds

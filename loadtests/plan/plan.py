@@ -1,7 +1,7 @@
 """A ladder file and a scenario, checked against each other and made ready to run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from fallback_ladder.loadtests.plan.fleet import Fleet
 from fallback_ladder.loadtests.plan.scenario import (
     ALL,
     CACHE,
+    OF_SERVERS,
     TOP,
     Expectation,
     Scenario,
@@ -18,7 +19,7 @@ from fallback_ladder.loadtests.plan.scenario import (
     shipped,
 )
 from fallback_ladder.loadtests.plan.timeline import Change, rung_named
-from fallback_ladder.loadtests.plan.traffic import Request
+from fallback_ladder.loadtests.plan.traffic import Request, Worker
 from fallback_ladder.rungs.config import ConfigError, Document, ModelRung, Problem, Source, suggest
 
 # The built-in ladder, without the variables that name real servers.
@@ -51,6 +52,7 @@ class Plan:
     """A function, since a comparison resizes the fleet."""
     expectations: tuple[Expectation, ...] = ()
     notes: tuple[str, ...] = ()
+    workers: tuple[Worker, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Subject:
     sizings: tuple[tuple[str, Sizing], ...] = ()
 
     def fleet(self, sizings: Mapping[str, Sizing] | None = None) -> Fleet:
-        ladders = self.source.settings(secrets=False).ladders
+        settings = self.source.settings(secrets=False)
+        ladders = settings.ladders
         name = self.ladder or min(ladders, key=lambda name: ladders[name].task != "generate")
         if name not in ladders:
             raise self._mistake(f"has no ladder `{name}`", suggest(name, ladders))
@@ -76,7 +79,7 @@ class Subject:
             if rung not in (names := [model.name for model in models]):
                 raise self._mistake(f"has no model rung `{rung}`, which --fleet names", suggest(rung, names))
             merged[rung] = merged.get(rung, Sizing()).model_copy(update=sizing.model_dump(exclude_none=True))
-        fleet = Fleet.of(name, ladders[name], merged)
+        fleet = Fleet.of(name, ladders[name], merged).with_keys(settings.keys)
         if not fleet.top.servers:
             raise self._mistake(f"the top rung, `{fleet.top.name}`, is given no servers", "give it at least one")
         return fleet
@@ -89,7 +92,7 @@ def plan_scenario(document: Document, subject: Subject) -> Plan:
     scenario = read_scenario(document)
     if document.name in shipped() and subject.source is not EXAMPLE:  # its sizes are for the built-in ladder
         scenario = scenario.model_copy(update={"fleet": {}})
-    fleet = subject.fleet(scenario.fleet)
+    fleet = replace(subject.fleet(scenario.fleet), replicas=scenario.replicas).with_tenants(scenario.tenants)
     if problems := list(_misfits(document, scenario, fleet)):
         raise ConfigError(problems)
     return Plan(
@@ -98,9 +101,10 @@ def plan_scenario(document: Document, subject: Subject) -> Plan:
         source=subject.source.name,
         fleet=fleet,
         seconds=scenario.seconds,
-        requests=partial(traffic.requests, scenario.traffic, scenario.timeline, traffic.paces(scenario, fleet)),
+        requests=partial(traffic.scheduled, scenario, fleet),
         changes=partial(timeline.changes, scenario),
         expectations=tuple(scenario.expect),
+        workers=traffic.workers(scenario),
     )
 
 
@@ -110,6 +114,12 @@ def _misfits(document: Document, scenario: Scenario, fleet: Fleet) -> Iterator[P
     def unknown(path: tuple[str | int, ...], name: str, choices: list[str]) -> Problem:
         return document.problem(path, f"the ladder `{fleet.name}` has no such rung as `{name}`", suggest(name, choices))
 
+    named = {"timeline": [one.tenant for one in scenario.timeline], "expect": [one.tenant for one in scenario.expect]}
+    for section, tenants in named.items():
+        for index, tenant in enumerate(tenants):
+            if tenant and tenant not in fleet.tenants:
+                fix = suggest(tenant, fleet.tenants) if fleet.tenants else "list it under `tenants:`"
+                yield document.problem((section, index, "tenant"), f"there is no tenant or key `{tenant}`", fix)
     for name in scenario.fleet:
         if name not in models:
             yield unknown(("fleet", name), name, models)
@@ -120,6 +130,6 @@ def _misfits(document: Document, scenario: Scenario, fleet: Fleet) -> Iterator[P
             message = f"`{rung}` has only {fleet[rung].servers}"
             yield document.problem(("timeline", index, "server"), message, "lower it, or add servers under `fleet:`")
     for index, expectation in enumerate(scenario.expect):
-        choices = [TOP, *models] if expectation.measure == "throughput" else [TOP, CACHE, *fleet.rung_names]
+        choices = [TOP, *models] if expectation.measure in OF_SERVERS else [TOP, CACHE, *fleet.rung_names]
         if expectation.rung and expectation.rung not in choices:
             yield unknown(("expect", index, "rung"), expectation.rung, choices)

@@ -1,5 +1,6 @@
 """The scenario file, version 1."""
 
+import zlib
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +19,8 @@ from fallback_ladder.rungs.config import (
     suggest,
     validate,
 )
+from fallback_ladder.rungs.config.schema import PriorityName, Share
+from fallback_ladder.rungs.config.values import Count, Label, SecondsOrZero
 
 FORMAT_VERSION = 1
 MAX_SERVERS = 256
@@ -35,11 +38,18 @@ Measure = Literal[
     "oracle_share",
     "back_after",
     "throughput",
+    "tokens_written",
+    "answered",
+    "token_share",
+    "first_token_p90",
     "first_token_p99",
     "first_token_p99_rise",
 ]
-_NEED_A_RUNG = ("share", "oracle_share", "back_after", "throughput")
-_TAKE_A_RUNG = (*_NEED_A_RUNG, "first_token_p99", "first_token_p99_rise")
+_NEED_A_RUNG = ("share", "oracle_share", "back_after", "throughput", "tokens_written")
+_TAKE_A_RUNG = (*_NEED_A_RUNG, "first_token_p90", "first_token_p99", "first_token_p99_rise")
+OF_SERVERS = ("throughput", "tokens_written")  # these are about a model rung, whoever asked
+_SHARES = ("share", "answered", "token_share")
+_TRAFFIC = ("load", "rate", "workers", "burst")
 
 Moment = Annotated[float, Field(ge=0, le=366 * 86400)]
 Tokens = Annotated[int, Field(ge=1, le=500_000)]
@@ -73,15 +83,27 @@ class Traffic(Section):
         return self
 
 
+class Tenant(Section):
+    """A key's settings, over those of the ladder file's key of the same name, and what its requests are like."""
+
+    priority: PriorityName | None = None
+    share: Share | None = None
+    max_concurrency: Count | None = None
+    max_wait_seconds: SecondsOrZero | None = None
+    traffic: Traffic = Traffic()
+
+
 class Event(Section):
     """One line of the timeline: a change of pace, a burst, or a fault."""
 
     at: Moment
     load: Annotated[float, Field(ge=0, le=100)] | None = None
     rate: Annotated[float, Field(ge=0, le=10_000)] | None = None
+    workers: Annotated[int, Field(ge=0, le=4000)] | None = None
     burst: Annotated[int, Field(ge=1, le=10_000)] | None = None
     prompt_tokens: Tokens | None = None
     answer_tokens: Tokens | None = None
+    tenant: Label | None = None
     fault: FaultKind | None = None
     rung: str = TOP
     server: Annotated[int, Field(ge=1)] | None = None
@@ -94,12 +116,15 @@ class Event(Section):
 
     @model_validator(mode="after")
     def _does_one_thing(self) -> Self:
-        actions = [name for name in ("load", "rate", "burst", "fault") if getattr(self, name) is not None]
+        actions = [name for name in (*_TRAFFIC, "fault") if getattr(self, name) is not None]
         if len(actions) != 1:
-            raise mistake("must have exactly one of `load`, `rate`, `burst` and `fault`", "give each its own line")
+            message = "must have exactly one of `load`, `rate`, `workers`, `burst` and `fault`"
+            raise mistake(message, "give each its own line")
         allowed = {"at", *actions, *(("prompt_tokens", "answer_tokens") if self.burst else ())}
         if self.fault:
             allowed |= {"rung", "server", "over", *(name for name, kinds in OPTIONS.items() if self.fault in kinds)}
+        else:
+            allowed.add("tenant")
         if extra := sorted(self.model_fields_set - allowed):
             raise mistake(f"`{extra[0]}` does not apply to `{self.fault or actions[0]}`", "delete it")
         if self.over and self.rung != ALL:
@@ -113,6 +138,7 @@ class Event(Section):
 class Expectation(Section):
     measure: Measure
     rung: str | None = None
+    tenant: Label | None = None
     start: Moment = Field(default=0, alias="from")
     end: Moment | None = Field(default=None, alias="to")
     at_least: float | None = None
@@ -130,7 +156,11 @@ class Expectation(Section):
             raise mistake(f"`{self.measure}` needs a rung", "add `rung: top`, or a rung's name")
         if self.rung is not None and self.measure not in _TAKE_A_RUNG:
             raise mistake(f"`{self.measure}` counts the whole ladder", "delete `rung`")
-        if self.measure == "share" and max(self.at_least or 0, self.at_most or 0) > 1:
+        if self.tenant is None and self.measure == "token_share":
+            raise mistake("`token_share` needs a tenant", "add `tenant:` and its name")
+        if self.tenant is not None and self.measure in (*OF_SERVERS, "moves"):
+            raise mistake(f"`{self.measure}` counts every tenant's requests", "delete `tenant`")
+        if self.measure in _SHARES and max(self.at_least or 0, self.at_most or 0) > 1:
             raise mistake("a share runs from 0 to 1", "write 90% as 0.9")
         if self.measure == "first_token_p99_rise" and not self.start:
             raise mistake("compares with the time before `from`", "set `from` to when the trouble starts")
@@ -152,9 +182,19 @@ class Scenario(Section):
     about: str = ""
     seconds: Annotated[float, Field(gt=0, le=86400)]
     fleet: dict[str, Annotated[Sizing, BeforeValidator(_count_is_servers)]] = Field(default_factory=dict)
+    replicas: Annotated[int, Field(ge=1, le=16)] = 1
     traffic: Traffic = Traffic()
+    tenants: dict[Label, Annotated[Tenant, BeforeValidator(lambda value: value or {})]] = Field(default_factory=dict)
     timeline: Annotated[list[Event], Field(min_length=1)]
     expect: list[Expectation] = Field(default_factory=list)
+
+    def traffic_of(self, tenant: str | None) -> Traffic:
+        """Each tenant has random numbers of its own, so that adding one leaves the others' requests as they are."""
+        if tenant is None:
+            return self.traffic
+        own = self.tenants.get(tenant, Tenant()).traffic
+        traffic = self.traffic.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
+        return traffic.model_copy(update={"seed": traffic.seed + zlib.crc32(tenant.encode())})
 
 
 def shipped() -> list[str]:
@@ -191,7 +231,7 @@ def read_scenario(document: Document) -> Scenario:
             problems.append(document.problem(("expect", index, "from"), *late))
         elif (expectation.end or 0) > scenario.seconds:
             problems.append(document.problem(("expect", index, "to"), *late))
-    if not any(event.load or event.rate or event.burst for event in scenario.timeline):
+    if not any(getattr(event, name) for event in scenario.timeline for name in _TRAFFIC):
         problems.append(document.problem(("timeline",), "sends no requests", "add `- {at: 0, load: 0.6}`"))
     if problems:
         raise ConfigError(problems)

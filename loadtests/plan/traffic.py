@@ -2,7 +2,8 @@
 
 import heapq
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from fallback_ladder.loadtests.plan.fleet import Fleet
@@ -10,6 +11,7 @@ from fallback_ladder.loadtests.plan.scenario import Event, Scenario, Traffic
 from fallback_ladder.loadtests.sim.answer import CALL_TOKENS
 
 SPREAD = 0.5  # sizes are uniform within this share of their mean
+RETRY_SECONDS = 0.5  # how long a worker pauses after a failure
 
 
 class Request(NamedTuple):
@@ -27,6 +29,10 @@ class Request(NamedTuple):
     ends_in_json: bool = False
     turns: int = 1
     turn: int = 1
+    tenant: str | None = None
+    """The name of its key. None, or a name that the ladder file lacks, stands for a key with no settings."""
+    priority: str | None = None
+    """Its `x-ladder-priority`."""
 
     @property
     def is_last_turn(self) -> bool:
@@ -61,24 +67,75 @@ class Pace(NamedTuple):
     rate: float
 
 
-def paces(scenario: Scenario, fleet: Fleet) -> list[Pace]:
-    traffic = scenario.traffic
+class Worker(NamedTuple):
+    """A client that sends its next request as soon as its last has ended, as a batch job does."""
+
+    start: float
+    end: float
+    traffic: Traffic
+    tenant: str | None
+
+    def requests(self) -> Iterator[Request]:
+        """Endless, and with no times of their own."""
+        sizes = repeat((0.0, self.traffic.prompt_tokens, self.traffic.answer_tokens))
+        return _sized(sizes, self.traffic, self.tenant)
+
+
+def scheduled(scenario: Scenario, fleet: Fleet) -> Iterator[Request]:
+    """Every tenant's requests, in order, except those of workers."""
+    streams = [
+        requests(scenario.traffic_of(tenant), events, _paces(scenario, tenant, events, fleet), tenant)
+        for tenant, events in _by_tenant(scenario).items()
+    ]
+    return heapq.merge(*streams, key=lambda request: request.at)
+
+
+def workers(scenario: Scenario) -> tuple[Worker, ...]:
+    hired: list[Worker] = []
+    for tenant, events in _by_tenant(scenario).items():
+        traffic, starts = scenario.traffic_of(tenant), list[float]()
+        counts = sorted(((e.at, e.workers) for e in events if e.workers is not None), key=lambda count: count[0])
+        for at, wanted in (*counts, (scenario.seconds, 0)):
+            starts += [at] * (wanted - len(starts))
+            while len(starts) > wanted:
+                own = traffic.model_copy(update={"seed": traffic.seed * 10_000 + len(hired)})
+                hired.append(Worker(starts.pop(), at, own, tenant))
+    return tuple(hired)
+
+
+def _by_tenant(scenario: Scenario) -> dict[str | None, list[Event]]:
+    events: dict[str | None, list[Event]] = {}
+    for event in scenario.timeline:
+        if not event.fault:
+            events.setdefault(event.tenant, []).append(event)
+    return events
+
+
+def _paces(scenario: Scenario, tenant: str | None, timeline: list[Event], fleet: Fleet) -> list[Pace]:
+    traffic = scenario.traffic_of(tenant)
     mean = Request(0, traffic.prompt_tokens, traffic.answer_tokens, reasoning_tokens=traffic.reasoning_tokens)
     turns = mean._replace(calls=traffic.calls, turns=traffic.turns).each_turn()
     capacity = 1 / sum(1 / fleet.top.capacity(turn.prompt_tokens, turn.output_tokens) for turn in turns)
-    events = sorted((each for each in scenario.timeline if not each.fault and not each.burst), key=lambda e: e.at)
+    events = sorted((e for e in timeline if e.load is not None or e.rate is not None), key=lambda e: e.at)
     ends = [*(event.at for event in events[1:]), scenario.seconds]
     return [Pace(e.at, end, e.rate or (e.load or 0) * capacity) for e, end in zip(events, ends, strict=False)]
 
 
-def requests(traffic: Traffic, timeline: list[Event], steady: list[Pace]) -> Iterator[Request]:
-    chance = random.Random(traffic.seed)
+def requests(
+    traffic: Traffic, timeline: list[Event], steady: list[Pace], tenant: str | None = None
+) -> Iterator[Request]:
     bursts = sorted(
         (event.at, event.prompt_tokens or traffic.prompt_tokens, event.answer_tokens or traffic.answer_tokens)
         for event in timeline
         for _ in range(event.burst or 0)
     )
-    for number, (at, prompt_tokens, answer_tokens) in enumerate(heapq.merge(bursts, _poisson(steady, traffic))):
+    return _sized(heapq.merge(bursts, _poisson(steady, traffic)), traffic, tenant)
+
+
+def _sized(arrivals: Iterable[tuple[float, int, int]], traffic: Traffic, tenant: str | None) -> Iterator[Request]:
+    """`arrivals` are times with mean sizes."""
+    chance = random.Random(traffic.seed)
+    for number, (at, prompt_tokens, answer_tokens) in enumerate(arrivals):
         prompt = number % traffic.prompts if traffic.prompts else None
         sizes = chance if prompt is None else random.Random(f"{traffic.seed} {prompt}")
         prompt_tokens, answer_tokens = (_about(mean, sizes) for mean in (prompt_tokens, answer_tokens))
@@ -87,7 +144,7 @@ def requests(traffic: Traffic, timeline: list[Event], steady: list[Pace]) -> Ite
         reasoning = traffic.reasoning_tokens and _about(traffic.reasoning_tokens, sizes)
         is_json = traffic.json_share > 0 and sizes.random() < traffic.json_share
         yield request._replace(
-            reasoning_tokens=reasoning, calls=traffic.calls, ends_in_json=is_json, turns=traffic.turns
+            reasoning_tokens=reasoning, calls=traffic.calls, ends_in_json=is_json, turns=traffic.turns, tenant=tenant
         )
 
 

@@ -1,9 +1,11 @@
 """What every way of routing has in common: requests arrive, run on servers and end."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from itertools import count
 
 from fallback_ladder.loadtests.plan.fleet import Fleet, StandIn
-from fallback_ladder.loadtests.plan.traffic import Request
+from fallback_ladder.loadtests.plan.traffic import RETRY_SECONDS, Request, Worker
 from fallback_ladder.loadtests.replay.world import Clock, VirtualServer
 from fallback_ladder.loadtests.results.outcome import Ending, Outcome
 from fallback_ladder.loadtests.results.room import had_room
@@ -77,7 +79,15 @@ class Player(ABC):
         self.open_calls = 0
         self._recorder = recorder
         self._cache = fleet.cache
-        self._cached_until: dict[int, float] = {}
+        self._cached_until: dict[tuple[str | None, int], float] = {}  # by tenant and prompt
+        self._numbers = count()
+        self._awaited: dict[int, Callable[[Outcome], None]] = {}  # by the request's number
+
+    def count_tokens(self) -> None:
+        for rung, servers in self.servers.items():
+            for server in servers:
+                server.catch_up()
+            self._recorder.note_written(rung, sum(server.engine.generation_tokens_total for server in servers))
 
     def start(self) -> None:  # noqa: B027
         """Called once the servers are in their first condition."""
@@ -91,13 +101,29 @@ class Player(ABC):
     def broke(self, call: Call) -> None:
         self.route(call)
 
-    def arrive(self, number: int, request: Request) -> None:
+    def arrive(self, request: Request, on_end: Callable[[Outcome], None] | None = None) -> None:
         self.open_calls += 1
+        number = next(self._numbers)
+        if on_end:
+            self._awaited[number] = on_end
         self.route(Call(Outcome(number, request), request))
+
+    def employ(self, worker: Worker) -> None:
+        requests = worker.requests()
+
+        def ask() -> None:
+            if self.clock.now < worker.end:
+                self.arrive(next(requests)._replace(at=self.clock.now), ask_again)
+
+        def ask_again(outcome: Outcome) -> None:
+            is_served = outcome.ending is Ending.ANSWERED and outcome.seconds > 0  # a cache takes no virtual time
+            self.clock.after(0 if is_served else RETRY_SECONDS, ask)
+
+        self.clock.at(worker.start, ask)
 
     def answer(self, call: Call, rung: str, remember: bool = False) -> None:
         if remember and self._cache and call.request.prompt is not None:
-            self._cached_until[call.request.prompt] = self.clock.now + self._cache.ttl_seconds
+            self._cached_until[call.request.tenant, call.request.prompt] = self.clock.now + self._cache.ttl_seconds
         call.outcome.rung = rung
         call.outcome.calls += call.request.calls_in_turn
         if call.request.is_last_turn:
@@ -106,8 +132,10 @@ class Player(ABC):
             self.clock.after(0, self.route, Call(call.outcome, call.request.next_turn()))
 
     def answer_from_cache(self, call: Call) -> bool:
-        prompt = call.request.prompt
-        if not self._cache or prompt is None or call.begun_on or self._cached_until.get(prompt, -1) < self.clock.now:
+        tenant, prompt = call.request.tenant, call.request.prompt
+        if not self._cache or prompt is None or call.begun_on:
+            return False
+        if self._cached_until.get((tenant, prompt), -1) < self.clock.now:
             return False
         if call.request.turn == 1:
             call.outcome.first_token = self.clock.now - call.request.at
@@ -124,3 +152,5 @@ class Player(ABC):
         call.outcome.ending, call.outcome.seconds = ending, self.clock.now - call.request.at
         self.open_calls -= 1
         self._recorder.add(call.outcome)
+        if on_end := self._awaited.pop(call.outcome.number, None):
+            on_end(call.outcome)

@@ -1,66 +1,88 @@
 """The ladder in virtual time. Every decision is the routing core's; this stands in for the sockets around it."""
 
+import random
+from functools import partial
 from pathlib import Path
 
+from fallback_ladder.loadtests.plan.fleet import DRILL_TENANT
 from fallback_ladder.loadtests.replay.player import Call, Leg, Player
-from fallback_ladder.loadtests.replay.prober import Prober
+from fallback_ladder.loadtests.replay.replica import RECHECK_SECONDS, Replica
 from fallback_ladder.loadtests.results.outcome import lead_of
 from fallback_ladder.router.core import probes, retries
 from fallback_ladder.router.core.capacity import Flight
 from fallback_ladder.router.core.endpoint import Endpoint
-from fallback_ladder.router.core.ladder import Ladders, RungState
+from fallback_ladder.router.core.ladder import RungState
 from fallback_ladder.router.core.need import Need
-from fallback_ladder.router.core.queue import WaitQueue
 from fallback_ladder.router.core.retries import Blame
 from fallback_ladder.router.core.search import Search
 from fallback_ladder.router.core.selector import Placement
+from fallback_ladder.router.fleet.board import REPORT_SECONDS
+from fallback_ladder.router.request.terms import read_terms
 from fallback_ladder.rungs.config import Settings
 from fallback_ladder.rungs.transport.failure import Kind
-
-_RECHECK_SECONDS = 0.25  # for a request that could move or is in the queue
 
 
 class Attempt(Leg):
     def __init__(self, walk: "Walk", rung: RungState, endpoint: Endpoint) -> None:
         self.walk, self.rung, self.endpoint = walk, rung, endpoint
-        router = self.router = walk.router
-        self.flight = endpoint.begin(walk.search.need, router.clock.now)
-        self.deadlines = endpoint.deadlines(walk.search.need)
-        super().__init__(router, walk.call, router.probers[endpoint].server)
-        router.attempts[endpoint][self] = None
-        router.clock.after(min(self.deadlines.move, self.deadlines.first_token), self._check_deadlines)
+        replica = self.replica = walk.replica
+        self.clock, need = replica.clock, walk.search.need
+        self.flight = endpoint.begin(need, self.clock.now)
+        self.deadlines = endpoint.deadlines(need)
+        super().__init__(walk.router, walk.call, replica.probers[endpoint].server)
+        replica.attempts[endpoint][self] = None
+        self.clock.after(min(self.deadlines.move, self.deadlines.first_token), self._check_deadlines)
+        if need.claim:
+            walk.search.occupy(self.flight, self._can_yield, partial(self.clock.after, 0, self.give_up))
+            replica.watch_servers()
 
     def first_token(self) -> None:
         super().first_token()
         if self.call.request.stream and not self.is_over:
-            self.endpoint.capacity.output(self.flight, self.router.clock.now)
-            self.router.serve_queue()
+            self.endpoint.capacity.output(self.flight, self.clock.now)
+            self.replica.serve_queue()
 
     def finished(self) -> None:
         if not self.is_over:
-            now = self.router.clock.now
+            now = self.clock.now
             self.endpoint.capacity.output(self.flight, now)
             self.rung.served(now - self.started)
             super().finished()
-            self.router.serve_queue()
+            self.walk.search.close(now)
+            self.replica.serve_queue()
 
     def cut(self) -> None:
         self.give_up(Kind.BROKEN)
 
     def close(self) -> None:
         super().close()
-        self.endpoint.end(self.flight, self.router.clock.now)
-        del self.router.attempts[self.endpoint][self]
+        self.endpoint.end(self.flight, self.clock.now)
+        del self.replica.attempts[self.endpoint][self]
+        if self.walk.terms.claim:
+            written = self.server.engine.generated(self.job)
+            self.walk.search.vacate(self.flight, written and self.job.prompt_tokens + written, self.clock.now)
 
     def give_up(self, kind: Kind) -> None:
         if not self.is_over:
             self.walk.go_on(self.rung, self.endpoint, self.flight, kind, has_advanced=self.abandon())
-            self.router.serve_queue()
+            self.replica.serve_queue()
+
+    def _can_yield(self) -> bool:
+        """By the same rules as a live stream, given what its client has by now."""
+        call, request = self.call, self.call.request
+        written = call.delivered + self.server.engine.generated(self.job)
+        if not request.stream or self.player.policy.hold == "all" or not written:
+            return True
+        continues = written > request.reasoning_tokens
+        is_in_a_call = written > request.reasoning_tokens + request.answer_tokens
+        if is_in_a_call or (continues and "json" in request.features):
+            return False
+        return self.walk.search.could_resume(self.endpoint, request.prompt_tokens + written, continues, self.clock.now)
 
     def _check_deadlines(self) -> None:
         if self.is_over:
             return
-        now, deadlines = self.router.clock.now, self.deadlines
+        now, deadlines = self.clock.now, self.deadlines
         due = self.started + deadlines.total
         if not self.flight.answering:
             due = min(due, self.started + deadlines.first_token)
@@ -73,26 +95,32 @@ class Attempt(Leg):
             self.give_up(Kind.MOVED)
         else:
             may_move = self.first_token_at is None
-            self.router.clock.at(min(due, now + _RECHECK_SECONDS) if may_move else due, self._check_deadlines)
+            self.clock.at(min(due, now + RECHECK_SECONDS) if may_move else due, self._check_deadlines)
 
 
 class Walk:
     """One request's way down the ladder."""
 
-    def __init__(self, router: "Router", call: Call) -> None:
-        self.router, self.call = router, call
+    def __init__(self, router: "Router", replica: Replica, call: Call) -> None:
+        self.router, self.replica, self.call, self.clock = router, replica, call, router.clock
         request = call.request
-        need = Need(request.prompt_tokens, request.output_tokens, request.stream, features=request.features)
-        self.search = Search(router.ladder, router.queue, need)
-
-    def begin(self) -> None:
-        placement = self.search.place(self.router.clock.now)
-        if self.call.request.turn == 1:
-            self.call.outcome.lead = lead_of(self.router.servers, placement.reasons)
-        self._follow(placement)
+        key = router.keys.get(request.tenant or DRILL_TENANT) or router.keys[DRILL_TENANT]
+        headers = {b"x-ladder-priority": request.priority.encode()} if request.priority else {}
+        terms = self.terms = read_terms(headers, replica.ladder, key, replica.ladders.tenants)
+        need = Need(
+            request.prompt_tokens,
+            request.output_tokens,
+            request.stream,
+            features=request.features,
+            allowed=terms.allowed,
+            claim=terms.claim,
+            waits_for_outages=terms.waits_for_outages,
+        )
+        self.search = Search(replica.ladder, replica.queue, need)
+        self._has_lead = request.turn > 1
 
     def go_on(self, rung: RungState, endpoint: Endpoint, flight: Flight, kind: Kind, has_advanced: bool) -> None:
-        router, call, search, now = self.router, self.call, self.search, self.router.clock.now
+        call, search, now = self.call, self.search, self.clock.now
         match retries.blame(endpoint, flight, kind):
             case Blame.DOWN:
                 probes.fall(endpoint, "refused", now)
@@ -100,86 +128,94 @@ class Walk:
                 endpoint.cool_off(None, now)
             case Blame.SUSPECT:
                 probes.suspect(endpoint, now)
-                router.probers[endpoint].check()
+                self.replica.probers[endpoint].check()
         search.rule_out(rung, endpoint, kind, has_advanced)
         if has_advanced:
-            if obstacle := retries.resume_obstacle(router.policy, search.resumptions):
-                router.fail(call, obstacle)
+            if obstacle := retries.resume_obstacle(self.router.policy, search.resumptions):
+                self._fail(obstacle)
                 return
             request = call.request
             continues = call.begun_on is not None
             if continues and "json" in request.features:
-                router.fail(call, "part of a JSON answer was sent")
+                self._fail("part of a JSON answer was sent")
                 return
             search.resume(
                 endpoint, request.prompt_tokens + call.delivered, request.output_tokens - call.delivered, continues
             )
-        self._follow(search.place(now))
+        self.seek()
 
     def has_room_beyond(self, endpoint: Endpoint) -> bool:
-        return self.search.place_elsewhere(endpoint, self.router.clock.now).endpoint is not None
+        return self.search.place_elsewhere(endpoint, self.clock.now).endpoint is not None
 
-    def _follow(self, placement: Placement) -> None:
-        router = self.router
+    def seek(self) -> None:
+        search, now = self.search, self.clock.now
+        if not (self.terms.claim and search.wait_for_turn(self.terms.max_wait, now, self._end_turn)):
+            self._note_lead(placement := search.place(now))
+            if placement.endpoint or placement.is_over_limit:
+                self._settle(placement)
+            elif not search.need.is_resumed and self._answer_from_cache():
+                search.close(now)
+            else:
+                search.wait(self.terms.max_wait, now, self._settle)
+        self.replica.watch_queue()
+
+    def _note_lead(self, placement: Placement) -> None:
+        if not self._has_lead:
+            self._has_lead, self.call.outcome.lead = True, lead_of(self.router.servers, placement.reasons)
+
+    def _answer_from_cache(self) -> bool:
+        cache = self.replica.ladder.cache
+        return cache is not None and self.search.need.allows(cache.name) and self.router.answer_from_cache(self.call)
+
+    def _end_turn(self, placement: Placement) -> None:
         if placement.endpoint:
+            self._note_lead(placement)
             self._settle(placement)
-        elif self.search.need.is_resumed or not router.answer_from_cache(self.call):
-            self.search.wait(router.policy.max_wait_seconds, router.clock.now, self._settle)
-            router.watch_queue()
+        else:
+            self.search.accept(placement, self.clock.now)
+            self.clock.after(0, self.seek)
 
     def _settle(self, placement: Placement) -> None:
-        rung, endpoint, now = placement.rung, placement.endpoint, self.router.clock.now
+        rung, endpoint, now = placement.rung, placement.endpoint, self.clock.now
+        self.search.accept(placement, now)
         if rung is None or endpoint is None:
-            self.router.fail(self.call, ", ".join(f"{name}={why}" for name, why in placement.reasons.items()))
+            reasons = ", ".join(f"{name}={why}" for name, why in placement.reasons.items())
+            self._fail("over its key's max_concurrency" if placement.is_over_limit else reasons)
             return
-        server = self.router.probers[endpoint].server
+        server = self.replica.probers[endpoint].server
         if server.accepts and self.search.need.prompt_tokens < server.stand_in.profile.context_tokens:
             Attempt(self, rung, endpoint)
             return
         endpoint.end(flight := endpoint.begin(self.search.need, now), now)
         self.go_on(rung, endpoint, flight, Kind.TOO_LONG if server.accepts else Kind.REFUSED, has_advanced=False)
 
+    def _fail(self, why: str) -> None:
+        self.router.fail(self.call, why)
+        self.search.close(self.clock.now)
+
 
 class Router(Player):
     def start(self) -> None:
         urls = {name: [f"http://{name}.{n}.invalid" for n in range(len(own))] for name, own in self.servers.items()}
-        ladders = Ladders()
-        ladders.configure(Settings.model_validate(self.fleet.ladder_file(urls, Path("unused"))))
-        self.ladder = ladders.by_name[self.fleet.name]
-        self.queue = WaitQueue(self.ladder)
-        self.attempts: dict[Endpoint, dict[Attempt, None]] = {endpoint: {} for *_, endpoint in ladders.endpoints()}
-        self._is_queue_watched = False
-        self.probers = {
-            endpoint: Prober(endpoint, server, self.clock, self._judged)
-            for rung in self.ladder.rungs
-            for endpoint, server in zip(rung.endpoints, self.servers[rung.name], strict=True)
-        }
+        settings = Settings.model_validate(self.fleet.ladder_file(urls, Path("unused")))
+        self.keys = {key.name: key for key in settings.keys}
+        self.replicas = [Replica(settings, self.servers, self.clock) for _ in range(self.fleet.replicas)]
+        self._balancer = random.Random(0)
+        for index, replica in enumerate(self.replicas) if len(self.replicas) > 1 else ():
+            replica.exchange(self.replicas)
+            self.clock.after(REPORT_SECONDS * (index + 0.5) / len(self.replicas), self._exchange, replica)
 
     def route(self, call: Call) -> None:
-        Walk(self, call).begin()
+        Walk(self, self.replica_for(call), call).seek()
+
+    def replica_for(self, call: Call) -> Replica:
+        return self.replicas[0] if len(self.replicas) == 1 else self._balancer.choice(self.replicas)
 
     def is_degraded(self) -> bool:
-        self.ladder.check_alert(self.clock.now)
-        return self.ladder.alert.since is not None
+        ladder = self.replicas[0].ladder
+        ladder.check_alert(self.clock.now)
+        return ladder.alert.since is not None
 
-    def serve_queue(self) -> None:
-        self.queue.serve(self.clock.now)
-
-    def watch_queue(self) -> None:
-        """Look at the queue now and then for as long as anyone waits, as the live router's tick does."""
-        if self.queue and not self._is_queue_watched:
-            self._is_queue_watched = True
-            self.clock.after(_RECHECK_SECONDS, self._recheck_queue)
-
-    def _recheck_queue(self) -> None:
-        self._is_queue_watched = False
-        self.serve_queue()
-        self.watch_queue()
-
-    def _judged(self, prober: Prober, hung: bool) -> None:
-        attempts = self.attempts[prober.endpoint]
-        if hung:
-            for attempt in list(attempts):
-                attempt.give_up(Kind.TIMEOUT)
-        elif prober.server.engine.speed and any(attempt.flight.answering for attempt in attempts):
-            prober.endpoint.capacity.alive(self.clock.now)  # its streams' tokens are not replayed one by one
+    def _exchange(self, replica: Replica) -> None:
+        replica.exchange(self.replicas)
+        self.clock.after(REPORT_SECONDS, self._exchange, replica)

@@ -35,9 +35,13 @@ def play(plan: Plan, kind: type[Player], progress: Progress = lambda share: None
             progress(clock.now / plan.seconds)
 
     clock.at(min(0.5, plan.seconds), each_second, 0.0)
-    for number, request in enumerate(plan.requests()):
+    for moment in recorder.moments_to_count:
+        clock.at(moment, player.count_tokens)
+    for worker in plan.workers:
+        player.employ(worker)
+    for request in plan.requests():
         clock.run_until(request.at)
-        player.arrive(number, request)
+        player.arrive(request)
     while player.open_calls or clock.now < plan.seconds:
         clock.run_until(clock.now + 1)
     return recorder

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from fallback_ladder.loadtests.results.judge import Verdict
-from fallback_ladder.loadtests.results.result import Failure, Result, Run, Rung
+from fallback_ladder.loadtests.results.result import Failure, Result, Run, Rung, TenantResult
 
 SIMULATED = "Simulated servers: no GPU took part."
 _MEANINGS = {
@@ -121,8 +121,25 @@ def figures(result: Result) -> dict[str, list[str]]:
         "First token, p50 / p99": [seconds(run.first_token_p50, run.first_token_p99) for run in runs],
         "Whole answer, p50 / p99": [seconds(run.latency_p50, run.latency_p99) for run in runs],
     }
+    for tenant in runs[0].tenants:
+        rows |= _tenant_figures(tenant, [run.tenants.get(tenant) for run in runs], runs)
     if result.kind == "replay":
         del rows["Corrupt"]
     if result.kind == "replay" or not any(run.calls for run in runs):
         del rows["Tools run / twice"]
+    return rows
+
+
+def _tenant_figures(tenant: str, results: list[TenantResult | None], runs: list[Run]) -> dict[str, list[str]]:
+    top, rows = next(iter(runs[0].shares)), defaultdict[str, list[str]](list)
+    for own, run in zip(results, runs, strict=True):
+        tokens = sum(each.tokens for each in run.tenants.values())
+        cells = {
+            "requests / unanswered": own and f"{own.requests:,} / {own.unanswered:,}",
+            f"on {top}": own and percent(own.shares[top]),
+            "share of tokens": own and percent(own.tokens / max(tokens, 1)),
+            "first token, p90": own and own.first_token_p90 is not None and f"{own.first_token_p90:.2f} s",
+        }
+        for name, cell in cells.items():
+            rows[f"{tenant}: {name}"].append(cell if isinstance(cell, str) else "-")
     return rows

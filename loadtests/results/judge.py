@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from fallback_ladder.loadtests.plan.plan import Plan
-from fallback_ladder.loadtests.plan.scenario import Expectation, Measure
+from fallback_ladder.loadtests.plan.scenario import OF_SERVERS, Expectation, Measure
 from fallback_ladder.loadtests.plan.timeline import rung_named
 from fallback_ladder.loadtests.results.outcome import Ending
 from fallback_ladder.loadtests.results.tally import Recorder
@@ -20,6 +20,10 @@ _WORDS: dict[Measure, tuple[str, str]] = {
     "oracle_share": ("Requests{on}, against the oracle's", "%"),
     "back_after": ("Time until requests are back{on}", "s"),
     "throughput": ("Throughput{on}, against its peak", "%"),
+    "tokens_written": ("Tokens written{on}, against its peak", "%"),
+    "answered": ("Share of requests answered", "%"),
+    "token_share": ("Share of all tokens", "%"),
+    "first_token_p90": ("p90 time to first token{on}", "s"),
     "first_token_p99": ("p99 time to first token{on}", "s"),
     "first_token_p99_rise": ("Rise in p99 time to first token{on}", "s"),
 }
@@ -54,6 +58,8 @@ def _verdict(expectation: Expectation, plan: Plan, seen: Recorder, oracle: Recor
     rung = rung_named(expectation.rung, plan.fleet) if expectation.rung else None
     words, unit = _WORDS[expectation.measure]
     subject = words.format(on=f" on {rung or 'the cache'}" if expectation.rung else "")
+    if expectation.tenant:
+        subject += f", for {expectation.tenant}"
     if expectation.start or expectation.end:
         subject += f", {expectation.start:g} to {expectation.end or plan.seconds:g} s"
     least, most = expectation.at_least, expectation.at_most
@@ -72,10 +78,10 @@ def _verdict(expectation: Expectation, plan: Plan, seen: Recorder, oracle: Recor
 
 
 def _measure(expectation: Expectation, rung: str | None, plan: Plan, seen: Recorder, oracle: Recorder) -> float | None:
-    start, end = window = (expectation.start, expectation.end or plan.seconds)
+    start, end, tenant = window = (expectation.start, expectation.end or plan.seconds, expectation.tenant)
     tally = seen.windows[window]
     own = tally.rungs[rung or ""]
-    if not tally.requests and expectation.measure != "throughput":
+    if not tally.requests and expectation.measure not in OF_SERVERS:
         return None
     match expectation.measure:
         case "failed" | "failed_with_room" | "repeated_calls" | "resumed" | "moves":
@@ -94,10 +100,24 @@ def _measure(expectation: Expectation, rung: str | None, plan: Plan, seen: Recor
                 return 0.0
             peak = plan.fleet[rung or ""].capacity(own.prompt_tokens / own.finished, own.answer_tokens / own.finished)
             return own.finished / (end - start) / peak
+        case "tokens_written":
+            written = dict(zip(seen.moments_to_count, seen.written[rung or ""], strict=False))
+            if end not in written or not tally.finished:
+                return None
+            prompt, answer = tally.prompt_tokens / tally.finished, tally.answer_tokens / tally.finished
+            peak = plan.fleet[rung or ""].capacity(prompt, answer) * answer
+            return (written[end] - written[start]) / (end - start) / peak if peak else None
+        case "answered":
+            return 1 - tally.failed / tally.requests
+        case "token_share":
+            return tally.tokens / total if (total := seen.windows[start, end, None].tokens) else None
+        case "first_token_p90":
+            return tally.first_token(rung).percentile(90)
         case "first_token_p99":
             return tally.first_token(rung).percentile(99)
         case "first_token_p99_rise":
-            before, during = (each.first_token(rung).percentile(99) for each in (seen.windows[0, start], tally))
+            earlier = seen.windows[0, start, tenant]
+            before, during = (each.first_token(rung).percentile(99) for each in (earlier, tally))
             return None if before is None or during is None else during - before
 
 

@@ -11,7 +11,7 @@ from fallback_ladder.loadtests.plan.plan import Plan
 from fallback_ladder.loadtests.plan.timeline import Change
 from fallback_ladder.loadtests.results.judge import Verdict
 from fallback_ladder.loadtests.results.outcome import Ending
-from fallback_ladder.loadtests.results.tally import Recorder
+from fallback_ladder.loadtests.results.tally import Recorder, Tally
 from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, State
 from fallback_ladder.rungs import codec
 
@@ -48,6 +48,20 @@ class Slice:
 
 
 @dataclass(frozen=True)
+class TenantResult:
+    requests: int
+    shares: dict[str, float]
+    unanswered: int
+    tokens: int
+    first_token_p90: float | None
+
+    @classmethod
+    def of(cls, tally: Tally, rungs: list[str]) -> "TenantResult":
+        shares = {rung: tally.rungs[rung].answered / max(tally.requests, 1) for rung in rungs}
+        return cls(tally.requests, shares, tally.failed, tally.tokens, tally.first_token().percentile(90))
+
+
+@dataclass(frozen=True)
 class Run:
     """One way of routing the plan's traffic."""
 
@@ -75,6 +89,7 @@ class Run:
     servers: int
     is_setting: bool
     """One of the settings that a replay ran the ladder with, rather than a yardstick."""
+    tenants: dict[str, TenantResult] = field(default_factory=dict)
 
     @property
     def failures(self) -> list[Verdict]:
@@ -111,6 +126,7 @@ class Run:
             troubles=[one for each in plan.fleet.stand_ins for one in _troubles(each, changes, plan.seconds)],
             servers=sum(each.servers for each in plan.fleet.stand_ins),
             is_setting=is_setting,
+            tenants={tenant: TenantResult.of(tally, rungs) for tenant, tally in sorted(seen.tenants.items())},
         )
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from fallback_ladder.loadtests.plan.plan import Plan
 from fallback_ladder.loadtests.results.outcome import Ending, Outcome
@@ -13,7 +14,7 @@ MOST_PROBLEMS = 8
 _BINS_PER_E = 100  # percentiles are good to half a percent
 _SLICE_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
 
-Window = tuple[float, float]
+Window = tuple[float, float, str | None]  # from, to, and the tenant if only one counts
 
 
 class Histogram:
@@ -52,6 +53,8 @@ class Tally:
         self.rungs: defaultdict[str, RungTally] = defaultdict(RungTally)
         self.latency = Histogram()
         self.failed_with_room = self.resumed = self.moves = self.calls = self.repeated_calls = 0
+        # Of every answer that ended within the window, on whichever rungs.
+        self.prompt_tokens = self.answer_tokens = self.finished = 0
 
     @property
     def requests(self) -> int:
@@ -61,17 +64,22 @@ class Tally:
     def failed(self) -> int:
         return self.requests - self.endings[Ending.ANSWERED]
 
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.answer_tokens
+
     def first_token(self, rung: str | None = None) -> Histogram:
         return Histogram(each.first_token for name, each in self.rungs.items() if rung in (None, name))
 
     def add(self, outcome: Outcome, moved: bool) -> None:
         request = outcome.request
         rung = self.rungs[outcome.rung] if outcome.rung and outcome.ending is Ending.ANSWERED else None
-        if rung and self.start <= request.at + outcome.seconds < self.end and not outcome.resumed:
+        if rung and self.start <= request.at + outcome.seconds < self.end:
             for turn in request.each_turn():
-                rung.finished += 1
-                rung.prompt_tokens += turn.prompt_tokens
-                rung.answer_tokens += turn.output_tokens
+                for counts in (self,) if outcome.resumed else (self, rung):
+                    counts.finished += 1
+                    counts.prompt_tokens += turn.prompt_tokens
+                    counts.answer_tokens += turn.output_tokens
         if not self.start <= request.at < self.end:
             return
         self.endings[outcome.ending] += 1
@@ -94,9 +102,19 @@ class Recorder:
 
     def __init__(self, plan: Plan) -> None:
         self.total = Tally(0, math.inf)
-        windows = {(each.start, each.end or plan.seconds) for each in plan.expectations}
-        windows |= {(0, each.start) for each in plan.expectations if each.measure == "first_token_p99_rise"}
-        self.windows: dict[Window, Tally] = {window: Tally(*window) for window in windows}
+        self.tenants: defaultdict[str, Tally] = defaultdict(partial(Tally, 0, math.inf))
+        windows, moments = set[Window](), set[float]()
+        for each in plan.expectations:
+            start, end = each.start, each.end or plan.seconds
+            windows |= {(start, end, each.tenant), (start, end, None)}
+            if each.measure == "first_token_p99_rise":
+                windows.add((0, start, each.tenant))
+            elif each.measure == "tokens_written":
+                moments |= {start, end}
+        self.windows = {window: Tally(*window[:2]) for window in windows}
+        self.moments_to_count = sorted(moments)
+        self.written: defaultdict[str, list[int]] = defaultdict(list)
+        """By rung: the tokens that its servers had written at each of those moments."""
         wanted = plan.seconds / MOST_SLICES
         self.slice_seconds = next((s for s in _SLICE_SECONDS if s >= wanted), 3600 * math.ceil(wanted / 3600))
         count = math.ceil(plan.seconds / self.slice_seconds)
@@ -116,10 +134,16 @@ class Recorder:
             self._count(due, moved=self._next > 0 and due.lead != self._lead)
             self._next, self._lead = self._next + 1, due.lead
 
+    def note_written(self, rung: str, tokens: int) -> None:
+        self.written[rung].append(tokens)
+
     def _count(self, outcome: Outcome, moved: bool) -> None:
         self.total.add(outcome, moved)
-        for tally in self.windows.values():
-            tally.add(outcome, moved)
+        if (tenant := outcome.request.tenant) is not None:
+            self.tenants[tenant].add(outcome, moved)
+        for (*_, counted), tally in self.windows.items():
+            if counted in (None, tenant):
+                tally.add(outcome, moved)
         index = min(int(outcome.request.at / self.slice_seconds), len(self.answered) - 1)
         if outcome.ending is Ending.ANSWERED:
             self.answered[index][outcome.rung] += 1

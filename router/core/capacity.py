@@ -63,6 +63,7 @@ class Capacity:
         self.share = share
         self.load = UNKNOWN_LOAD
         self.flights: dict[Flight, None] = {}  # oldest first
+        self.occupants: dict[Flight, Occupant] = {}  # those of them that have a claim
         self.low: dict[Flight, Occupant] = {}  # those of them whose priority is `low`
         self.occupancy = Occupancy()
         self.last_opening = -math.inf  # when one of them last started or left, which lets the server's queue move up
@@ -95,7 +96,7 @@ class Capacity:
         """A token or a whole answer arrived."""
         self.last_life = self.quiet_since = now
         if not flight.answering:
-            flight.answering, self.last_opening = True, now
+            flight.answering = True
             self._stop_waiting(flight, now, cleared=True)
 
     def release(self, flight: Flight, now: float) -> None:
@@ -161,7 +162,6 @@ class Capacity:
         return len(self.flights) >= held + self.share.of(room, held)
 
     def is_queue_full(self, queue_seconds: float, cold_since: float | None, now: float, without: int = 0) -> bool:
-        """`without` is waiting weight to leave out, since it can be made to yield."""
         if self._foreign and self._foreign_queue_seconds() > queue_seconds:
             return True
         if self._waiting_buffered and not self.load.waiting:
@@ -204,7 +204,7 @@ class Capacity:
         if not flight.buffered:
             self._note_wait(now - flight.started, now)
         if cleared and not flight.counted:
-            flight.counted = True
+            flight.counted, self.last_opening = True, now
             self._cleared.append((now, flight.weight))
             self._cleared_weight += flight.weight
             self._rate(now)

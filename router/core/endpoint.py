@@ -112,7 +112,8 @@ class Endpoint:
             return Reason.TOO_SLOW
         return None
 
-    def has_room(self, need: Need, now: float) -> bool:
+    def has_room(self, need: Need, now: float, without: int = 0) -> bool:
+        """`without` is weight in the server's queue that is not to count."""
         capacity = self.capacity
         if self.is_closed(now) or (capacity.load.kv_usage or 0) > KV_FULL:
             return False
@@ -125,7 +126,7 @@ class Endpoint:
             return False
         if self.is_cpu and capacity.flights and not self._finishes_in_time(need, alone=False):
             return False
-        return not self.is_queue_full(now)
+        return not self.is_queue_full(now, without)
 
     def is_closed(self, now: float) -> bool:
         """Whether it is full in a way that ending one of its requests would not mend."""

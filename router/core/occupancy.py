@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fallback_ladder.router.core.tenants import Account
+from fallback_ladder.rungs.engines.facts import Load
+from fallback_ladder.rungs.transport.failure import Kind
 
 WANTED_SECONDS = 1.0  # how long a tenant that was turned away still counts as wanting the server
 CONTESTED_SECONDS = 30.0
@@ -20,7 +22,7 @@ class Occupant:
     tokens: int  # what it was charged as it began
     yields: int  # how often its request has yielded before
     can_yield: Callable[[], bool]
-    give_way: Callable[[], None]  # the attempt must end soon after, but not inside this call
+    give_way: Callable[[Kind], None]  # the attempt must fail in this way soon after, but not inside this call
     is_yielding: bool = False
 
 
@@ -37,6 +39,9 @@ class Occupancy:
         self.yielded_for_others_at = -math.inf
         self.slots = 0  # how many of this replica's requests were running when the next could not start
         self.slots_seen_at = -math.inf
+        self.slots_gained = 0  # since then
+        self.load = Load()  # from the last probe that was looked at
+        self.has_yielded = False  # since then, which would explain a fall in the requests running
 
     def is_contested(self, now: float) -> bool:
         return self.is_contested_elsewhere or now - self.contested_at < CONTESTED_SECONDS
@@ -44,3 +49,6 @@ class Occupancy:
     def wanted_here(self, now: float) -> list[Account]:
         self.wanted_at = {account: at for account, at in self.wanted_at.items() if now - at < WANTED_SECONDS}
         return list(self.wanted_at)
+
+    def note_slots(self, running: int, now: float) -> None:
+        self.slots, self.slots_gained, self.slots_seen_at = max(running, 1), 0, now

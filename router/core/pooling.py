@@ -90,4 +90,4 @@ def _yield_for_others(capacity: Capacity, count: int, now: float) -> None:
         occupancy.yielded_for_others_at = now
         priority.make_yield(capacity, count)
         # The freed slots are for the others, so `low` must not fill them again.
-        occupancy.slots, occupancy.slots_seen_at = max(len(capacity.flights) - occupancy.yielding, 1), now
+        occupancy.note_slots(len(capacity.flights) - occupancy.yielding, now)

@@ -1,31 +1,38 @@
 """Who gets a server's room when there is too little. It applies only to requests that have a claim.
 
 - Room is kept for a tenant that has just been turned away, if that tenant goes before the one who asks now.
+- A server's queue is never full for a request on account of those of a worse priority, so they are shed first.
 - While better requests are about, `low` adds nothing to the server's own queue, where no priority applies.
 - A better request that finds the server full, or cannot start there, takes the place of a `low` one, which yields.
+- `normal` requests leave the server's queue when a `high` one has spent half of `max_queue_seconds` in it. If a burst
+  has made that queue twice as long as it should be, any tenant's requests leave it for those that go before them.
 
-Few servers state their slots. So the count is learned: when a request has waited for longer than its prompt explains,
-and no other has started meanwhile, the server is running all that it can. Every few seconds `low` may try for more.
+Few servers state their slots, so the count is learned. A server is running all that it can when two probes in a row
+find a queue and the same number running, or when a request has waited for longer than its prompt explains and no
+other has started meanwhile. Every few seconds `low` may try for more.
 """
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from fallback_ladder.router.core.capacity import Capacity, Flight
+from fallback_ladder.router.core.capacity import ASSUMED_RATE, Capacity, Flight
 from fallback_ladder.router.core.endpoint import TYPICAL_ANSWER_TOKENS, Endpoint
 from fallback_ladder.router.core.ladder import Ladders, RungState
 from fallback_ladder.router.core.need import TOKENS_PER_EXTRA_SECOND, Need
 from fallback_ladder.router.core.occupancy import Occupant
 from fallback_ladder.router.core.tenants import Account, Claim, Priority
+from fallback_ladder.rungs.transport.failure import Kind
 
 MAX_YIELDS = 3
 LOW_QUEUE_WEIGHT = 1024  # `low` may join a contested server's queue while that holds less: about one prompt
 # A start is overdue after the first of these plus its prefill. By the second, a probe has shown whether it runs.
 START_SECONDS = (0.15, 1.2)
-TRIAL_SECONDS, TRIAL_GROWTH = 5.0, 8  # `low` tries for an eighth more slots once the count is this old
-FORGET_SLOTS_SECONDS = 30.0
+BRIEF_SECONDS = 0.3  # a queue that is younger than this may be only prompts that came together
+LEVEL_WITHIN = 0.02  # a server that is short of KV cache, not of slots, runs a count that varies a little
+TRIAL_SECONDS, FORGET_SECONDS = 5.0, 15.0  # the ages at which a count of slots is tested, and dropped
 # How far ahead of its share a tenant must be before room is kept from it, and before others wait for its slots.
 KEEP_MARGIN, WAIT_MARGIN = 1.05, 1.25
+_QUICK_PREFILL = ASSUMED_RATE / 2  # tokens a second
 
 
 def expected_tokens(need: Need) -> int:
@@ -41,13 +48,16 @@ def admits(endpoint: Endpoint, need: Need, account: Account, now: float) -> bool
         if other.goes_before(account, KEEP_MARGIN, tokens, now):
             return False
     if account.claim.priority is Priority.LOW:
-        return endpoint.has_room(need, now) and (not occupancy.is_contested(now) or _is_spare(capacity, now))
+        return endpoint.has_room(need, now) and (not occupancy.is_contested(now) or _is_spare(capacity, need, now))
     if endpoint.has_room(need, now):
         return True
-    if not capacity.low or endpoint.is_closed(now):
+    if not any(other.claim.priority > account.claim.priority for other in occupancy.held):
         return False
-    waiting_low = sum(flight.weight for flight in capacity.waiting() if flight in capacity.low)
-    return not endpoint.is_queue_full(now, without=waiting_low) and any(map(_may_yield, capacity.low.values()))
+    waiting = ((flight.weight, capacity.occupants.get(flight)) for flight in capacity.waiting())
+    worse = sum(weight for weight, one in waiting if one and one.account.claim.priority > account.claim.priority)
+    if endpoint.is_closed(now) or endpoint.is_queue_full(now, without=worse):
+        return False
+    return endpoint.has_room(need, now, without=worse) or any(map(_may_yield, capacity.low.values()))
 
 
 def is_free(endpoint: Endpoint, need: Need, now: float) -> bool:
@@ -82,6 +92,7 @@ def note_shortfall(claim: Claim, full: Iterable[tuple[RungState, Endpoint]], now
 def enter(endpoint: Endpoint, flight: Flight, occupant: Occupant, displaces: bool, now: float) -> None:
     """The flight has just begun. If it `displaces`, it was admitted only because a `low` request can yield."""
     capacity, occupancy = endpoint.capacity, endpoint.capacity.occupancy
+    capacity.occupants[flight] = occupant
     occupancy.held[occupant.account] += 1
     occupancy.wanted_at.pop(occupant.account, None)
     if occupant.account.claim.priority is Priority.LOW:
@@ -93,8 +104,8 @@ def enter(endpoint: Endpoint, flight: Flight, occupant: Occupant, displaces: boo
         make_yield(capacity, max(_excess(capacity, now), _low_backlog(capacity), displaces))
 
 
-def leave(capacity: Capacity, flight: Flight, occupant: Occupant) -> None:
-    occupancy = capacity.occupancy
+def leave(capacity: Capacity, flight: Flight) -> None:
+    occupancy, occupant = capacity.occupancy, capacity.occupants.pop(flight)
     capacity.low.pop(flight, None)
     occupancy.yielding -= occupant.is_yielding
     occupancy.held[occupant.account] -= 1
@@ -103,10 +114,12 @@ def leave(capacity: Capacity, flight: Flight, occupant: Occupant) -> None:
 
 
 def review(ladders: Ladders, now: float) -> None:
-    """Call about ten times a second, so that a better request that cannot start gets a `low` one's place."""
+    """Call about ten times a second, to make way for requests that cannot start."""
     for *_, endpoint in ladders.endpoints() if ladders.tenants.is_in_use else ():
         capacity = endpoint.capacity
-        if capacity.low and capacity.occupancy.is_contested(now):
+        if capacity.waiting_weight:
+            _shorten_queue(endpoint, now)
+        if capacity.low:
             _learn_slots(endpoint, now)
             if any(flight not in capacity.low for flight in _queued(capacity)):
                 make_yield(capacity, _excess(capacity, now))
@@ -124,11 +137,34 @@ def make_yield(capacity: Capacity, count: int) -> None:
     low, queued = capacity.low, set(_queued(capacity))
     for flight in sorted(low, key=lambda flight: (flight not in queued, low[flight].yields, -flight.started)):
         if _may_yield(occupant := low[flight]):
-            occupant.is_yielding = True
-            capacity.occupancy.yielding += 1
-            occupant.give_way()
+            _remove(capacity, occupant, Kind.YIELDED)
             if (count := count - 1) == 0:
                 return
+
+
+def _shorten_queue(endpoint: Endpoint, now: float) -> None:
+    """The requests that leave have not started. They go lower, or wait their turn in the router's queue."""
+    capacity, limit = endpoint.capacity, endpoint.timings.max_queue_seconds
+    flights = [flight for flight in _queued(capacity) if flight in capacity.occupants and capacity.is_queued(flight)]
+    if endpoint.is_balanced or not flights:
+        return
+    queued = {flight: capacity.occupants[flight].account for flight in flights}
+    leaving: set[Account] = set()
+    if any(one.claim.priority is Priority.HIGH and now - flight.started >= limit / 2 for flight, one in queued.items()):
+        leaving = {account for account in queued.values() if account.claim.priority is Priority.NORMAL}
+    if now - flights[0].started >= 2 * limit:
+        rivals = {*queued.values(), *capacity.occupancy.wanted_here(now), *capacity.occupancy.wanted_elsewhere}
+        leaving |= {own for own in set(queued.values()) if any(r.goes_before(own, WAIT_MARGIN, 0, now) for r in rivals)}
+    for flight, account in queued.items():
+        if account in leaving and (occupant := capacity.occupants[flight]).can_yield():
+            _remove(capacity, occupant, Kind.MOVED)
+
+
+def _remove(capacity: Capacity, occupant: Occupant, kind: Kind) -> None:
+    occupant.is_yielding = True
+    capacity.occupancy.yielding += 1
+    capacity.occupancy.has_yielded = True
+    occupant.give_way(kind)
 
 
 def _may_yield(occupant: Occupant) -> bool:
@@ -136,26 +172,34 @@ def _may_yield(occupant: Occupant) -> bool:
 
 
 def _queued(capacity: Capacity) -> Iterator[Flight]:
-    """The flights that have not started, as far as is known, and are staying."""
+    """The flights that have had no first token or were seen in the server's queue, and are staying."""
     for flight in capacity.waiting():
-        is_yielding = (occupant := capacity.low.get(flight)) and occupant.is_yielding
+        is_yielding = (occupant := capacity.occupants.get(flight)) and occupant.is_yielding
         if not is_yielding and (not flight.buffered or flight.seen_queued is not None):
             yield flight
 
 
-def _is_spare(capacity: Capacity, now: float) -> bool:
+def _unstarted(capacity: Capacity) -> Iterator[Flight]:
+    """Of those, the ones that no probe has found to be in their prefill."""
+    return (flight for flight in _queued(capacity) if not flight.seen_running)
+
+
+def _is_spare(capacity: Capacity, need: Need, now: float) -> bool:
     """Whether a `low` request would start at once, as far as is known."""
     queued, occupancy = list(_queued(capacity)), capacity.occupancy
-    if sum(flight.weight for flight in queued) >= LOW_QUEUE_WEIGHT or any(flight.buffered for flight in queued):
+    # A buffered flight shows nothing until the next probe, so it is taken to be in the way while it may be in prefill.
+    unseen = [one for one in capacity.waiting() if one.buffered and now - one.started < one.weight / _QUICK_PREFILL]
+    if sum(one.weight for one in (*queued, *unseen)) >= LOW_QUEUE_WEIGHT or any(one.buffered for one in queued):
         return False
-    is_trial = not queued and now - occupancy.slots_seen_at >= TRIAL_SECONDS
-    return _excess(capacity, now) < (max(1, occupancy.slots // TRIAL_GROWTH) if is_trial else 0)
+    # A trial often ends in a yield, so it is not for a request that has few of those left.
+    is_trial = not queued and not need.yields and now - occupancy.slots_seen_at >= TRIAL_SECONDS
+    return _excess(capacity, now) < (max(1, occupancy.slots_gained) if is_trial else 0)
 
 
 def _excess(capacity: Capacity, now: float) -> int:
     """Requests beyond the learned slots. It is below zero if there is room, or if no count is known."""
     occupancy = capacity.occupancy
-    if now - occupancy.slots_seen_at >= FORGET_SLOTS_SECONDS:
+    if now - occupancy.slots_seen_at >= FORGET_SECONDS:
         return -1
     return len(capacity.flights) - occupancy.yielding - occupancy.slots
 
@@ -170,19 +214,37 @@ def _learn_slots(endpoint: Endpoint, now: float) -> None:
     if endpoint.is_balanced or endpoint.task != "generate":  # a slow start there says nothing about slots
         return
     capacity, occupancy = endpoint.capacity, endpoint.capacity.occupancy
-    if _is_stuck(capacity, now):
-        running = len(capacity.flights) - occupancy.yielding - sum(1 for _ in _queued(capacity))
-        occupancy.slots, occupancy.slots_seen_at = max(running, 1), now
-    else:
-        started = len(capacity.flights) - occupancy.yielding - sum(1 for _ in capacity.waiting())
-        occupancy.slots = max(occupancy.slots, started)
+    staying = len(capacity.flights) - occupancy.yielding
+    running = staying - sum(1 for _ in _unstarted(capacity))
+    if _has_probe_found_it_full(capacity, running, now) or _is_stuck(capacity, now):
+        occupancy.note_slots(running, now)
+    elif (gain := staying - sum(1 for _ in capacity.waiting()) - occupancy.slots) > 0:
+        occupancy.slots += gain
+        occupancy.slots_gained += gain
+
+
+def _has_probe_found_it_full(capacity: Capacity, running: int, now: float) -> bool:
+    """True once, for a probe that finds a queue and either no change since the last, or that a trial has failed."""
+    occupancy, load = capacity.occupancy, capacity.load
+    earlier, has_yielded = occupancy.load, occupancy.has_yielded
+    if load is earlier:
+        return False
+    occupancy.load, occupancy.has_yielded = load, False
+    if not load.waiting:
+        return False
+    is_trial = TRIAL_SECONDS <= now - occupancy.slots_seen_at < FORGET_SECONDS
+    if is_trial and running == occupancy.slots and not occupancy.slots_gained:
+        return True
+    change = abs((load.running or 0) - (earlier.running or 0))
+    is_level = bool(earlier.waiting) and change <= (load.running or 0) * LEVEL_WITHIN and not has_yielded
+    return is_level and any(now - flight.started >= BRIEF_SECONDS for flight in _unstarted(capacity))
 
 
 def _is_stuck(capacity: Capacity, now: float) -> bool:
-    queued = (flight for flight in _queued(capacity) if not flight.seen_running)
-    if (head := min(queued, key=lambda flight: flight.started, default=None)) is None:
+    if (head := min(_unstarted(capacity), key=lambda flight: flight.started, default=None)) is None:
         return False
     least, most = START_SECONDS
-    patience = min(least + head.weight / TOKENS_PER_EXTRA_SECOND, most)
+    weight = sum(flight.weight for flight in capacity.waiting() if flight.started <= head.started)
+    patience = min(least + weight / TOKENS_PER_EXTRA_SECOND, most)
     known_at = now if head.seen_queued is None else head.seen_queued  # only a probe can tell of a buffered flight
     return known_at - max(head.started, capacity.last_opening) >= patience

@@ -49,7 +49,7 @@ class Search:
         self._reached: set[str] = set()
         self._origin: Origin | None = None  # of the answer's first words
         self._waiting_since: float | None = None
-        self._has_had_turn = self._has_fallen_short = False
+        self._turns, self._has_fallen_short = 0, False
         self._occupied: dict[Flight, tuple[RungState, Endpoint, Occupant]] = {}
 
     def place(self, now: float) -> Placement:
@@ -101,22 +101,22 @@ class Search:
         """Join the queue before trying anything lower, or return None. There are two reasons to:
 
         - Its key is at its `max_concurrency`.
-        - A rung is full of requests that it goes before. It then waits for the next slot there, once, and for no longer
-          than it might have waited in the server's own queue.
+        - A rung is full of requests that it goes before. It then waits for the next slot there, for no longer than it
+          might have waited in the server's own queue. If every rung is still full, it waits as long again for any.
         """
         placement, since = self._look(now), now if self._waiting_since is None else self._waiting_since
         need, seconds = self.need, max_wait - (now - since)
         if not placement.is_over_limit:
-            if self._has_had_turn or not (rung := self._worth_a_turn(placement, now)):
+            if self._turns >= (1 if placement.endpoint else 2) or not (rung := self._worth_a_turn(placement, now)):
                 return None
-            self._has_had_turn = True
+            self._turns += 1
             seconds = min(seconds, rung.endpoints[0].timings.max_queue_seconds)
             names = self._ladder.names[: self._ladder.names.index(rung.name) + 1]
-            allowed = frozenset(filter(need.allows, names)) if placement.endpoint else need.allowed
+            allowed = frozenset(filter(need.allows, names)) if self._turns == 1 else need.allowed
             need = replace(need, allowed=allowed, waits_for_outages=False, yields=0)
             placement = place(self._ladder, need, self._tried, now)
         if not self._queue.is_worth_joining(need, placement, 0, seconds, now):
-            return None
+            return None if placement.is_over_limit else self.wait_for_turn(max_wait, now, settle)
         self._waiting_since = since
         self._queue.join(waiter := Waiter(need, self._tried, since, now + seconds, settle))
         return waiter
@@ -143,7 +143,7 @@ class Search:
         self._queue.join(waiter := Waiter(self.need, self._tried, since, since + budget, settle, verdict_due))
         return waiter
 
-    def occupy(self, flight: Flight, can_yield: Callable[[], bool], give_way: Callable[[], None]) -> None:
+    def occupy(self, flight: Flight, can_yield: Callable[[], bool], give_way: Callable[[Kind], None]) -> None:
         """An attempt has begun on the latest placement. This may make `low` requests there yield."""
         claim, rung, endpoint = self.need.claim, self.placement.rung, self.placement.endpoint
         assert claim and rung and endpoint
@@ -160,7 +160,7 @@ class Search:
         """The attempt has ended, after the server read and wrote this many tokens."""
         rung, endpoint, occupant = self._occupied.pop(flight)
         occupant.account.charge(tokens - occupant.tokens, rung.service_seconds, now)
-        priority.leave(endpoint.capacity, flight, occupant)
+        priority.leave(endpoint.capacity, flight)
 
     def close(self, now: float) -> None:
         """The request has ended."""
@@ -201,7 +201,7 @@ class Search:
         if continues:
             self._origin = self._origin or endpoint.origin
         self.resumptions += 1
-        self._waiting_since, self._has_had_turn = None, False
+        self._waiting_since, self._turns = None, 0
         self.need = self._resumed(self._origin, prompt_tokens, max_tokens, continues)
 
     def _resumed(self, origin: Origin | None, prompt_tokens: int, max_tokens: int | None, continues: bool) -> Need:

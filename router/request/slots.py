@@ -16,6 +16,7 @@ from fallback_ladder.rungs.protocols.base import Request
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
 Join = Callable[[float, float, Callable[[Placement], None]], Waiter | None]
+_QUEUED_TOO_LONG = "it queued for too long"
 
 
 class Slots:
@@ -49,7 +50,7 @@ class Slots:
     def move(self, attempt: Attempt, now: float) -> None:
         """Take the request out of a server's own queue, if another endpoint has room for it."""
         placement = self.search.place_elsewhere(attempt.endpoint, now)
-        if placement.endpoint and attempt.interrupt(Failure(Kind.MOVED, "it queued for too long")):
+        if placement.endpoint and attempt.interrupt(Failure(Kind.MOVED, _QUEUED_TOO_LONG)):
             self.search.accept(placement, now)
             self._begin(placement)
 
@@ -107,7 +108,7 @@ class Slots:
             is_open = attempt.is_interruptible and not attempt.is_finished
             return is_open and (self.can_go_on is None or self.can_go_on(attempt))
 
-        def give_way() -> None:
-            attempt.interrupt(Failure(Kind.YIELDED, YIELDED))
+        def give_way(kind: Kind) -> None:
+            attempt.interrupt(Failure(kind, YIELDED if kind is Kind.YIELDED else _QUEUED_TOO_LONG))
 
         self.search.occupy(attempt.flight, can_yield, give_way)

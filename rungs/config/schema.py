@@ -33,6 +33,8 @@ FORMAT_VERSION = 1
 EngineName = Literal["vllm", "sglang", "llamacpp", "ollama", "tgi", "openai"]
 Hold = Literal["calls", "all", "none"]
 PriorityName = Literal["high", "normal", "low"]
+Share = Annotated[float, Field(ge=0.001, le=1_000_000)]
+SHARING_SETTINGS = frozenset({"priority", "share", "max_concurrency", "max_wait_seconds"})  # of a key
 Feature = Literal["tools", "images", "json"]
 Features = Annotated[frozenset[Feature], BeforeValidator(listed)]
 ALL_FEATURES: frozenset[Feature] = frozenset({"tools", "images", "json"})
@@ -305,7 +307,7 @@ class Key(Section):
     priority: PriorityName = Field(
         default="normal", description="Who is shed first in a stockout. `low` uses only room that nobody else wants."
     )
-    share: Annotated[float, Field(ge=0.001, le=1_000_000)] = Field(
+    share: Share = Field(
         default=1, description="Its part of the tokens, against others of its priority who want more than there is."
     )
     max_concurrency: Count | None = Field(
@@ -317,7 +319,7 @@ class Key(Section):
 
     @property
     def has_sharing_settings(self) -> bool:
-        return not self.model_fields_set.isdisjoint({"priority", "share", "max_concurrency", "max_wait_seconds"})
+        return not self.model_fields_set.isdisjoint(SHARING_SETTINGS)
 
 
 class Settings(Section):

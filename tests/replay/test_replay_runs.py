@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from fallback_ladder.cli import app
 from fallback_ladder.loadtests.plan.plan import Subject
-from fallback_ladder.loadtests.plan.scenario import shipped
+from fallback_ladder.loadtests.plan.scenario import find, read_scenario, shipped
 from fallback_ladder.loadtests.replay import run
 from fallback_ladder.loadtests.replay.router import Router
 from fallback_ladder.loadtests.traces.plan import Traces, plan_traces
@@ -29,8 +29,9 @@ def outage(tmp_path):
     return file
 
 
-@pytest.mark.parametrize("scenario", shipped())
+@pytest.mark.parametrize("scenario", [name for name in shipped() if not read_scenario(find(name)).tenants])
 def test_every_shipped_scenario_meets_its_targets(scenario):
+    """Those with tenants, where a flood must be refused, are in tests/tenants."""
     ladder = replay(scenario)["ladder"]
     assert ladder["unanswered"] == 0 and all(verdict["passed"] for verdict in ladder["verdicts"])
 

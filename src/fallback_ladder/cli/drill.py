@@ -43,7 +43,7 @@ def command(
     if list_:
         for name in shipped():
             each = read_scenario(find(name))
-            typer.echo(f"{name:12} {each.seconds:4g} s  {each.about}")
+            typer.echo(f"{name:17} {each.seconds:4g} s  {each.about}")
         return
     name = scenario or rehearsal.DEFAULT_SCENARIO
     with reporting_mistakes():
@@ -64,7 +64,7 @@ def command(
 
     try:
         with showing(plan) as watcher:
-            result = drill(plan, LadderHost(ray), port, watcher)
+            result = drill(plan, LadderHost(ray or plan.fleet.replicas > 1), port, watcher)
     except DrillError as error:
         fail(error)
     except KeyboardInterrupt:
