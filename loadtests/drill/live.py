@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from fallback_ladder.loadtests.drill.client import Clients
 from fallback_ladder.loadtests.drill.host import Host
@@ -21,6 +22,7 @@ from fallback_ladder.loadtests.plan.traffic import RETRY_SECONDS, Request, Worke
 from fallback_ladder.loadtests.results.outcome import Ending, Outcome
 from fallback_ladder.loadtests.results.result import summary_of
 from fallback_ladder.loadtests.results.tally import Recorder
+from fallback_ladder.router.observe.counters import BY_THE_TOKEN
 from fallback_ladder.rungs.codec import dig, loads
 
 _SAMPLE_SECONDS, _PING_SECONDS = 0.05, 0.2
@@ -81,6 +83,8 @@ class LiveRun:
         for task in done:
             task.result()
         self._process.check()
+        if any(each.rung.is_priced_by_the_token for each in self._plan.fleet.stand_ins):
+            self.recorder.token_spend = None if self._host.is_peer else await self._read_token_spend()
         own, routers = (lag.problem(self._now()) for lag in (self._own, self._routers))
         self.invalid += filter(None, [own])
         if routers and not own:  # the router is timed from this process, so it would be blamed for its delays
@@ -172,6 +176,16 @@ class LiveRun:
                     degraded += bool(dig(loads(await response.read()), "ladders", self._plan.fleet.name, "degraded"))
             self.recorder.degraded_seconds, at = degraded, at + 1
         await asyncio.Event().wait()
+
+    async def _read_token_spend(self) -> float | None:
+        """As the router itself has counted it."""
+        try:
+            async with asyncio.timeout(GIVE_UP_SECONDS), self._session.get("/metrics") as response:
+                families = text_string_to_metric_families(await response.text())
+        except (aiohttp.ClientError, TimeoutError):
+            return None
+        costs = (sample for family in families if family.name == "ladder_cost" for sample in family.samples)
+        return sum(sample.value for sample in costs if sample.labels["kind"] == BY_THE_TOKEN)
 
     async def _report_progress(self, watcher: Watcher) -> None:
         rungs = self._servers.by_rung.items()

@@ -68,6 +68,13 @@ class Leg:
 
     def close(self) -> None:
         self.is_over = True
+        if price := self.server.stand_in.rung.price:
+            self.player.pay(price.of_tokens(*self.tokens()))
+
+    def tokens(self) -> tuple[int, int]:
+        """Those read and those written. A request that never left the server's queue has used none."""
+        written = self.server.engine.generated(self.job)
+        return written and self.job.prompt_tokens, written
 
 
 class Player(ABC):
@@ -88,6 +95,9 @@ class Player(ABC):
             for server in servers:
                 server.catch_up()
             self._recorder.note_written(rung, sum(server.engine.generation_tokens_total for server in servers))
+
+    def pay(self, amount: float) -> None:
+        self._recorder.token_spend = (self._recorder.token_spend or 0) + amount
 
     def start(self) -> None:  # noqa: B027
         """Called once the servers are in their first condition."""

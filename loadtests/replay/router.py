@@ -16,6 +16,7 @@ from fallback_ladder.router.core.need import Need
 from fallback_ladder.router.core.retries import Blame
 from fallback_ladder.router.core.search import Search
 from fallback_ladder.router.core.selector import Placement
+from fallback_ladder.router.core.spend import Amounts, pooled
 from fallback_ladder.router.fleet.board import REPORT_SECONDS
 from fallback_ladder.router.request.terms import read_terms
 from fallback_ladder.rungs.config import Settings
@@ -56,6 +57,7 @@ class Attempt(Leg):
 
     def close(self) -> None:
         super().close()
+        self.rung.charge(*self.tokens())
         self.endpoint.end(self.flight, self.clock.now)
         del self.replica.attempts[self.endpoint][self]
         if self.walk.terms.claim:
@@ -201,6 +203,8 @@ class Router(Player):
         self.keys = {key.name: key for key in settings.keys}
         self.replicas = [Replica(settings, self.servers, self.clock) for _ in range(self.fleet.replicas)]
         self._balancer = random.Random(0)
+        if any(each.rung.max_spend_per_hour is not None for each in self.fleet.stand_ins):
+            self._share_spending()
         for index, replica in enumerate(self.replicas) if len(self.replicas) > 1 else ():
             replica.exchange(self.replicas)
             self.clock.after(REPORT_SECONDS * (index + 0.5) / len(self.replicas), self._exchange, replica)
@@ -215,6 +219,15 @@ class Router(Player):
         ladder = self.replicas[0].ladder
         ladder.check_alert(self.clock.now)
         return ladder.alert.since is not None
+
+    def _share_spending(self) -> None:
+        known: Amounts = {}
+        for replica in self.replicas:
+            known = pooled(known, replica.ladders.spending.amounts, self.clock.now)
+        for index, replica in enumerate(self.replicas):
+            replica.ladders.spending.replica = str(index)
+            replica.ladders.spending.update(known, self.clock.now)
+        self.clock.after(REPORT_SECONDS, self._share_spending)
 
     def _exchange(self, replica: Replica) -> None:
         replica.exchange(self.replicas)

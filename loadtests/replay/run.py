@@ -78,7 +78,7 @@ def replay(plan: Plan, comparison: Comparison | None = None, progress: Progress 
     runs = [
         Run.of(name, each, seen[name], judge(each, seen[name], seen["oracle"], has_text=False), is_setting=True)
         if kind is Router
-        else Run.of(name, each, seen[name], [])
+        else Run.of(name, each, seen[name], [], top_only=kind is NoLadder)
         for name, each, kind in jobs
     ]
     return Result.of("replay", plan, runs, time.monotonic() - started, [])

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from fallback_ladder.loadtests.results.judge import Verdict
 from fallback_ladder.loadtests.results.result import Failure, Result, Run, Rung, TenantResult
+from fallback_ladder.router.report.words import money
 
 SIMULATED = "Simulated servers: no GPU took part."
 _MEANINGS = {
@@ -15,6 +16,8 @@ _MEANINGS = {
     "the future, and a real ladder can beat it on some figures.",
     "Unanswered": "Refused, broken off, corrupt or given the static answer.",
     "Unanswered, with room": "Unanswered although a server that the request could use had a free slot.",
+    "Spend": "At the ladder file's prices: the tokens of every attempt, and each server's hours while it was not down. "
+    "Only the ladder itself keeps to max_spend_per_hour.",
     "Moves between rungs": "How often the best rung in use changed. Spilling from a full rung is not a move.",
 }
 _KINDS_OF_FAULT_NAMED = 3
@@ -123,6 +126,8 @@ def figures(result: Result) -> dict[str, list[str]]:
     }
     for tenant in runs[0].tenants:
         rows |= _tenant_figures(tenant, [run.tenants.get(tenant) for run in runs], runs)
+    if any(run.spend is not None for run in runs):
+        rows["Spend"] = ["-" if run.spend is None else money(run.spend) for run in runs]
     if result.kind == "replay":
         del rows["Corrupt"]
     if result.kind == "replay" or not any(run.calls for run in runs):

@@ -11,6 +11,7 @@ from fallback_ladder.loadtests.plan.plan import Plan
 from fallback_ladder.loadtests.plan.timeline import Change
 from fallback_ladder.loadtests.results.judge import Verdict
 from fallback_ladder.loadtests.results.outcome import Ending
+from fallback_ladder.loadtests.results.spend import spend_of
 from fallback_ladder.loadtests.results.tally import Recorder, Tally
 from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, State
 from fallback_ladder.rungs import codec
@@ -89,6 +90,7 @@ class Run:
     servers: int
     is_setting: bool
     """One of the settings that a replay ran the ladder with, rather than a yardstick."""
+    spend: float | None = None
     tenants: dict[str, TenantResult] = field(default_factory=dict)
 
     @property
@@ -96,7 +98,15 @@ class Run:
         return [verdict for verdict in self.verdicts if not verdict.passed]
 
     @classmethod
-    def of(cls, name: str, plan: Plan, seen: Recorder, verdicts: list[Verdict], is_setting: bool = False) -> "Run":
+    def of(
+        cls,
+        name: str,
+        plan: Plan,
+        seen: Recorder,
+        verdicts: list[Verdict],
+        is_setting: bool = False,
+        top_only: bool = False,
+    ) -> "Run":
         changes = plan.changes(plan.fleet)
         total, first_token, static = seen.total, seen.total.first_token(), plan.fleet.static
         rungs = [rung for rung in plan.fleet.rung_names if not (static and rung == static.name)]
@@ -126,6 +136,7 @@ class Run:
             troubles=[one for each in plan.fleet.stand_ins for one in _troubles(each, changes, plan.seconds)],
             servers=sum(each.servers for each in plan.fleet.stand_ins),
             is_setting=is_setting,
+            spend=spend_of(plan, [plan.fleet.top] if top_only else plan.fleet.stand_ins, seen.token_spend),
             tenants={tenant: TenantResult.of(tally, rungs) for tenant, tally in sorted(seen.tenants.items())},
         )
 

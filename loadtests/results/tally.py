@@ -123,6 +123,7 @@ class Recorder:
         self.first_tokens = [Histogram() for _ in range(count)]
         self.problems: Counter[str] = Counter()
         self.degraded_seconds: float | None = None
+        self.token_spend: float | None = 0.0
         self._early: dict[int, Outcome] = {}
         self._next = 0
         self._lead: str | None = None

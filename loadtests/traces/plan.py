@@ -39,7 +39,7 @@ class Traces:
 
 def plan_traces(traces: Traces, subject: Subject) -> Plan:
     fleet = subject.fleet()
-    trace = RequestTrace(traces.requests, traces.layout) if traces.requests else None
+    trace = RequestTrace(traces.requests, traces.layout, fleet) if traces.requests else None
     supplies = [supply for named in traces.availability for supply in _read(named, fleet)]
     supplies, notes = _aligned(supplies, trace, traces.skip_seconds)
     if traces.skip_seconds:

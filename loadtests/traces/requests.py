@@ -9,17 +9,21 @@ from contextlib import closing
 from itertools import count, groupby
 from pathlib import Path
 
+from fallback_ladder.loadtests.plan.fleet import Fleet
 from fallback_ladder.loadtests.plan.traffic import Request
 from fallback_ladder.loadtests.traces.columns import UNITS, Counts, Times
 from fallback_ladder.loadtests.traces.json_lines import JsonLines, is_json
 from fallback_ladder.loadtests.traces.layout import Layout, settle_unit
-from fallback_ladder.loadtests.traces.table import Csv, Table, opened
+from fallback_ladder.loadtests.traces.router_log import RouterLog, TraceRow, is_router_log
+from fallback_ladder.loadtests.traces.table import Csv, Table, mistake_in, opened
 
 _HEADER = "`time,prompt_tokens,answer_tokens`"
+_TABLE = "create table requests (at real, prompt integer, answer integer, stream, tenant, priority)"
 
 
 class RequestTrace:
-    def __init__(self, path: Path, layout: Layout | None = None) -> None:
+    def __init__(self, path: Path, layout: Layout | None = None, fleet: Fleet | None = None) -> None:
+        """`fleet` says which ladder's requests to take, if the file is the router's own log."""
         layout = layout or Layout()
         self.name = path.name
         self.notes: list[str] = []
@@ -28,21 +32,31 @@ class RequestTrace:
         os.close(descriptor)
         weakref.finalize(self, os.unlink, self._file)
         with opened(path) as text, closing(sqlite3.connect(self._file)) as store:
-            table = JsonLines(str(path), text) if is_json(text) else Csv(str(path), text, layout.is_header, _HEADER)
-            times = self._load(table, layout, store)
+            store.executescript(f"pragma journal_mode = off; pragma synchronous = off; {_TABLE}")
+            times = None
+            if fleet and not layout.columns and is_router_log(text):
+                log = RouterLog(str(path), fleet.name, fleet.tenants, store)
+                log.read(text)
+                store.executemany("insert into requests values (?, ?, ?, ?, ?, ?)", log.rows())
+                self.notes += log.notes
+            else:
+                table = JsonLines(str(path), text) if is_json(text) else Csv(str(path), text, layout.is_header, _HEADER)
+                times = self._load(table, layout, store)
+            store.execute("create index in_order on requests (at)")
+            store.commit()
             self.count, first, last = store.execute("select count(*), min(at), max(at) from requests").fetchone()
+        self._is_spread = times is not None and times.lacks_seconds
         if not self.count:
-            raise table.mistake(None, "has no requests", "add a row for each, under the header")
-        if last == first and not times.lacks_seconds:
-            raise table.mistake(None, "covers no time", "give it requests with at least two different times")
+            raise mistake_in(str(path), None, "has no requests", "add a row for each, under the header")
+        if last == first and not self._is_spread:
+            raise mistake_in(str(path), None, "covers no time", "give it requests with at least two different times")
         self._first: float = first
-        self._is_spread = times.lacks_seconds
-        self.started_at: float | None = first if times.is_dated else None
+        self.started_at: float | None = first if times is None or times.is_dated else None
         self.seconds: float = last - first + (60 if self._is_spread else (last - first) / (self.count - 1))
         """From its first request to the first of its repeat."""
-        if times.lacks_seconds:
+        if self._is_spread:
             self.notes.append(f"{self.name} gives no seconds, so each minute's requests are spread evenly over it.")
-        if times.lacks_hours:
+        if times and times.lacks_hours:
             self.notes.append(f"{self.name} gives only minutes and seconds, so its rows are taken to be in order.")
 
     def _load(self, table: Table, layout: Layout, store: sqlite3.Connection) -> Times:
@@ -55,29 +69,25 @@ class RequestTrace:
         if times.is_offset and times.unit is None:
             self.notes.append(f"In {self.name}, {settle_unit(table, times)}")
         values = ([column.read(row) for column in columns] for row in table.rows())
-        store.executescript("pragma journal_mode = off; pragma synchronous = off")
-        store.execute("create table requests (at real, prompt integer, answer integer)")
-        store.executemany("insert into requests values (?, max(?, 1), max(?, 1))", values)
-        store.execute("create index in_order on requests (at)")
-        store.commit()
+        store.executemany("insert into requests values (?, max(?, 1), max(?, 1), true, null, null)", values)
         return times
 
     def repeated(self, seconds: float, speed: float = 1.0) -> Iterator[Request]:
         """The trace end to end, `speed` times as fast, for as long as asked."""
         for turn in count():
-            for at, prompt_tokens, answer_tokens in self._once():
+            for at, prompt_tokens, answer_tokens, stream, tenant, priority in self._once():
                 if (at := (at - self._first + turn * self.seconds) / speed) >= seconds - 1e-6:
                     return
-                yield Request(at, prompt_tokens, answer_tokens)
+                yield Request(at, prompt_tokens, answer_tokens, bool(stream), tenant=tenant, priority=priority)
 
-    def _once(self) -> Iterator[tuple[float, int, int]]:
+    def _once(self) -> Iterator[TraceRow]:
         with closing(sqlite3.connect(self._file)) as store:
             rows = store.execute("select * from requests order by at, rowid")
             yield from _spread(rows) if self._is_spread else rows
 
 
-def _spread(rows: Iterator[tuple[float, int, int]]) -> Iterator[tuple[float, int, int]]:
+def _spread(rows: Iterator[TraceRow]) -> Iterator[TraceRow]:
     for minute, group in groupby(rows, lambda row: row[0]):
-        sizes = [row[1:] for row in group]
-        for place, (prompt_tokens, answer_tokens) in enumerate(sizes):
-            yield minute + 60 * place / len(sizes), prompt_tokens, answer_tokens
+        requests = [row[1:] for row in group]
+        for place, request in enumerate(requests):
+            yield minute + 60 * place / len(requests), *request

@@ -22,7 +22,7 @@ def line(at, event, **fields):
 def request(at, tenant="web", rung="h100", **fields):
     """It arrives at `at`, and takes two seconds."""
     usual = {"format": 2, "id": f"r{next(_IDS)}", "outcome": "ok", "status": 200, "degraded": rung != "h100"}
-    sizes = {"seconds": 2, "prompt_tokens": 100, "completion_tokens": 50}
+    sizes = {"seconds": 2, "waited_seconds": 0, "prompt_tokens": 100, "completion_tokens": 50}
     return line(at + 2, "request", tenant=tenant, rung=rung, **(usual | sizes | fields))
 
 

@@ -148,3 +148,11 @@ def test_a_port_that_is_taken_gets_no_traffic(drills):
         with pytest.raises(BlockingIOError):
             other.accept()
     assert process.returncode == 1 and "already in use" in process.said
+
+
+def test_a_drill_costs_what_its_replay_does(drills):
+    price = {"per_hour": 360, "per_million_prompt_tokens": 100, "per_million_answer_tokens": 1000}
+    ladder = drills.write("ladder.yaml", {"ladders": {"chat": {"rungs": [GPUS[0] | {"price": price}]}}})
+    scenario = {"seconds": 2, "traffic": {"answer_tokens": 20}, "timeline": [{"at": 0, "burst": 10}]}
+    live, replayed, _ = drills.judged(drills.write("burst.yaml", scenario), "--config", ladder)["runs"]
+    assert live["spend"] == pytest.approx(replayed["spend"], rel=0.05) and live["spend"] > 0.4

@@ -19,7 +19,9 @@ def command(
     ladder: rehearsal.LadderOption = None,
     requests: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A request trace, as CSV or JSON Lines: time, prompt and answer tokens."),
+        typer.Option(
+            metavar="FILE", help="The router's log, or CSV or JSON Lines with time, prompt and answer tokens."
+        ),
     ] = None,
     columns: Annotated[
         str | None,
