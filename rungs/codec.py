@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
@@ -27,14 +28,19 @@ def dumps(value: Any) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return json.dumps(value, separators=(",", ":")).encode()
+        return json.dumps(value, separators=(",", ":"), default=decoded).encode()
+
+
+def decoded(value: Any) -> Any:
+    """The value itself, unless it is JSON that was left as it came."""
+    return loads(bytes(value)) if type(value) is Raw else value
 
 
 def is_deeper_than(value: Any, limit: int) -> bool:
     level = [value]
     for _ in range(limit):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+        inner = chain.from_iterable([outer.values() if type(outer) is dict else outer for outer in level])
+        if not (level := [item for item in inner if type(item) is dict or type(item) is list]):
             return False
     return True
 

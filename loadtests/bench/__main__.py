@@ -13,6 +13,7 @@ import uvloop
 
 from fallback_ladder.loadtests import peers
 from fallback_ladder.loadtests.bench import compare, scaling
+from fallback_ladder.loadtests.bench.agent import agent_costs
 from fallback_ladder.loadtests.bench.apis import other_apis
 from fallback_ladder.loadtests.bench.client import BenchError
 from fallback_ladder.loadtests.bench.cpu_model import cpu_model
@@ -26,6 +27,7 @@ from fallback_ladder.models import ModelError, ModelSpec, prepare
 
 class Part(StrEnum):
     PEERS = "peers"
+    AGENT = "agent"
     SAVINGS = "savings"
     DOWN = "down"
     STREAMS = "streams"
@@ -38,6 +40,7 @@ class Part(StrEnum):
 
 
 _MEASURES = {
+    Part.AGENT: agent_costs,
     Part.SAVINGS: savings,
     Part.DOWN: scaling.rungs_down,
     Part.STREAMS: scaling.open_streams,
@@ -78,9 +81,9 @@ def _fetch(parts: list[Part]) -> None:
     """All that needs the network comes first, since peers run without one."""
     if Part.CPU in parts:
         llama_server(prepare(ModelSpec()), threads=1)
-    if Part.PEERS in parts or Part.STREAMS in parts:
+    if {Part.PEERS, Part.STREAMS, Part.AGENT}.intersection(parts):
         prepare(ModelSpec(CPU_MODEL))
-    if Part.PEERS in parts:
+    if Part.PEERS in parts or Part.AGENT in parts:
         for name in peers.PEERS:
             peers.program(name)
         peers.enter_loopback_only()

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import httptools
 
+from fallback_ladder.loadtests.bench.agent_turn import agent_turn
 from fallback_ladder.loadtests.bench.backend import TOKEN
 from fallback_ladder.rungs.codec import dumps
 
@@ -38,7 +39,16 @@ class Request:
         prompt = _NUMBER.decode() + (_SENTENCE * (size // len(_SENTENCE) + 1))[:size]
         turns, limit = ("input", "max_output_tokens") if path == RESPONSES else ("messages", "max_tokens")
         fields: dict[str, Any] = {"model": model, turns: [{"role": "user", "content": prompt}], "user": script}
-        body = dumps(fields | ({"stream": True, limit: tokens} if tokens else {}))
+        return cls._with(fields | ({"stream": True, limit: tokens} if tokens else {}), path, tokens)
+
+    @classmethod
+    def of_agent(cls, tokens: int | None = None, script: str = "") -> "Request":
+        fields = {"model": "chat", "user": script} | agent_turn(_NUMBER.decode())
+        return cls._with(fields | ({"stream": True, "max_tokens": tokens} if tokens else {}), CHAT, tokens)
+
+    @classmethod
+    def _with(cls, fields: dict[str, Any], path: str, tokens: int | None) -> "Request":
+        body = dumps(fields)
         head = _HEAD % path.encode() + b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
         copies = 5 if tokens and path == RESPONSES else 1  # its last four events each repeat the whole text
         return cls(head + body, (tokens or 50) * copies)

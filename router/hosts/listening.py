@@ -1,5 +1,6 @@
 """What every host needs in order to listen."""
 
+import ctypes
 import errno
 import gc
 import random
@@ -15,6 +16,8 @@ from fallback_ladder.rungs.loopback import is_loopback
 
 Ready = Callable[[str, dict[str, Any]], None]  # given the router's URL and its status
 KEEP_ALIVE_SECONDS = 620  # longer than a cloud load balancer's, so that it is never handed a closing connection
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_REUSED_BUFFER_BYTES = 4 * 2**20
 _OPEN_FILES = (65536, 10240)  # macOS allows only the second
 
 
@@ -58,10 +61,15 @@ def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def collect_garbage_less() -> None:
+def tune_memory() -> None:
     """Stop the collector from scanning what start-up has loaded. Only for a process that is the router's own."""
     gc.freeze()
     gc.set_threshold(20_000)
+    # glibc hands each large buffer back to the kernel, and faulting its pages in again is a third of the cost of an
+    # agent's turn. Another C library has no such function, or ignores these.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _REUSED_BUFFER_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BUFFER_BYTES)
 
 
 def allow_many_sockets() -> None:

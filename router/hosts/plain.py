@@ -17,8 +17,8 @@ from fallback_ladder.router.hosts.listening import (
     Ready,
     allow_many_sockets,
     bind,
-    collect_garbage_less,
     rules_for,
+    tune_memory,
     url_of,
 )
 from fallback_ladder.router.http.app import App
@@ -66,7 +66,7 @@ async def _serve(reloader: Reloader, listener: socket.socket, url: str, ready: R
     serving.add_done_callback(lambda _: stopping.set())
     try:
         ready(url, (await replica.member.overview()).status)
-        collect_garbage_less()
+        tune_memory()
         await stopping.wait()
         await replica.drain()
     finally:

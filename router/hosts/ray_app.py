@@ -19,7 +19,7 @@ from fallback_ladder.router.fleet.messages import Orders
 from fallback_ladder.router.fleet.remote import RemoteBoard
 from fallback_ladder.router.hosts import internals
 from fallback_ladder.router.hosts.client_limits import unread_seconds
-from fallback_ladder.router.hosts.listening import allow_many_sockets, collect_garbage_less, rules_for
+from fallback_ladder.router.hosts.listening import allow_many_sockets, rules_for, tune_memory
 from fallback_ladder.router.hosts.ray_settings import LOG_PATH_VARIABLE
 from fallback_ladder.router.http.app import App
 from fallback_ladder.router.live.reload import Reloader
@@ -87,7 +87,7 @@ async def _make_replica(launch: Launch) -> Replica:
     if launch.home:
         os.environ["HOME"] = launch.home
     allow_many_sockets()
-    collect_garbage_less()
+    tune_memory()
     board = RemoteBoard(serve.get_replica_context().app_name).as_board()
     orders = launch.orders
     if orders:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 
+from fallback_ladder.router.dialects.base import Dialect
 from fallback_ladder.router.http.apis import Api, wrong_task
 from fallback_ladder.router.http.auth import Keyring
 from fallback_ladder.router.http.body import BodyBudget, parse_body
@@ -153,7 +154,7 @@ class Handler:
         client, outbox, keyring = opened.client, opened.outbox, self.keyring
         key = keyring.identify(client.headers, scope)
         opened.tenant = key.name if key else ANONYMOUS
-        body = outbox.dialect.read(parse_body(await client.read_body()))
+        body = outbox.dialect.read(parse_body(await client.read_body(), spares_text=api.dialect is Dialect))
         if self.keyring is not keyring:  # the file changed during the upload
             key = self.keyring.identify(client.headers, scope)
         live = self._registry.live[self.catalogue.resolve(body.get("model"), key)]

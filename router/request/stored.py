@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fallback_ladder.router.core.need import Need, Reason
 from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.request.fallbacks import closed_to
 from fallback_ladder.router.request.terms import Terms
-from fallback_ladder.rungs.cache.entry import CacheError, cache_key
+from fallback_ladder.rungs.cache.entry import CacheError, cache_key, fully_decoded
 from fallback_ladder.rungs.codec import dumps
 from fallback_ladder.rungs.protocols.base import Json, Request
 from fallback_ladder.rungs.transport.failure import Failure
@@ -48,7 +50,11 @@ async def recall(
     writers = frozenset(filter(need.allows, ladder.above(rung))) if is_in_place else need.allowed
     try:
         async with asyncio.timeout(IN_PLACE_SECONDS if is_in_place else None):
-            return await _read(live, request, terms, _key(live, request, terms), writers) or Reason.MISS
+            found = await _read(live, request, terms, key := _key(live, request, terms), writers)
+            if not found and (body := fully_decoded(request.body)):
+                other = _key(live, replace(request, body=body), terms)
+                found = await _read(live, request, terms, other, writers) if other != key else None
+            return found or Reason.MISS
     except TimeoutError:
         return Reason.TIMEOUT
     except CacheError:

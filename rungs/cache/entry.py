@@ -4,7 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from fallback_ladder.rungs.codec import dumps
+from msgspec import Raw
+
+from fallback_ladder.rungs.codec import dig, dumps, loads
 
 FORMAT_VERSION = 1
 ENTRY_OVERHEAD_BYTES = 160  # a key, a time and their indexes
@@ -49,6 +51,18 @@ def cache_key(tenant: str | None, ladder: str, protocol: bool | str, body: dict[
     if isinstance(messages, list):
         shaping["messages"] = [sorted(one.items()) if isinstance(one, dict) else one for one in messages]
     return hashlib.sha256(dumps([tenant, ladder, protocol, sorted(shaping.items())])).digest()
+
+
+def fully_decoded(body: dict[str, Any]) -> dict[str, Any] | None:
+    """The body with none of its messages' text left as it came, or None if it already is so.
+
+    Text that was left is hashed with the client's own escapes. A router that decoded it all, as the first release
+    did, may have stored the answer under another key.
+    """
+    messages = body.get("messages")
+    if not isinstance(messages, list) or not any(type(dig(one, "content")) is Raw for one in messages):
+        return None
+    return body | {"messages": loads(dumps(messages))}
 
 
 def name_list(names: Sequence[str]) -> str:

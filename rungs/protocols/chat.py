@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Raw
 from msgspec.structs import replace
 
-from fallback_ladder.rungs.codec import dig, dumps
+from fallback_ladder.rungs.codec import decoded, dig, dumps
 from fallback_ladder.rungs.protocols import prefixes, thinking, tool_calls
 from fallback_ladder.rungs.protocols.base import InvalidRequest, Json, Prefixes, Request, estimate_tokens
 from fallback_ladder.rungs.protocols.generation import (
@@ -20,6 +21,7 @@ from fallback_ladder.rungs.protocols.thinking import REASONING_FIELDS
 from fallback_ladder.rungs.transport.failure import Failure
 
 _TOKENS_PER_MESSAGE, _TOKENS_PER_IMAGE = 4, 256
+_SAMPLE_BYTES = 200
 _FIELDS = {
     Output.REASONING: (*REASONING_FIELDS, "reasoning_details"),
     Output.TEXT: ("content",),
@@ -37,20 +39,26 @@ class Chat(Generation):
         messages = body.get("messages")
         if not messages or not isinstance(messages, list):
             raise InvalidRequest("`messages` must be a list with at least one message.", "messages")
-        tokens, images, opening = 0, 0, ""
+        tokens, images, opening, calls = 0, 0, "", []
         for message in messages:
             if not isinstance(message, dict):
                 raise InvalidRequest("Each of `messages` must be an object.", "messages")
             text = message.get("content")
-            if not isinstance(text, str):
+            if type(text) is Raw:
+                if (opening or message.get("role") != "user") and _looks_plain(text):
+                    text, tokens = "", tokens + len(text) // 4
+                else:
+                    text = decoded(text)
+            elif not isinstance(text, str):
                 parts = text if isinstance(text, list) else []
                 text = "".join(words for part in parts if isinstance(words := dig(part, "text"), str))
                 images += sum("image" in str(dig(part, "type")) for part in parts)
             tokens += _TOKENS_PER_MESSAGE + estimate_tokens(text)
-            if calls := message.get("tool_calls"):
-                tokens += len(dumps(calls)) // 4
+            if made := message.get("tool_calls"):
+                calls.append(made)
             if not opening and message.get("role") == "user":
                 opening = text[:OPENING_CHARACTERS] + text[-OPENING_CHARACTERS:]
+        tokens += len(dumps(calls)) // 4 if calls else 0
         return Prompt(tokens + images * _TOKENS_PER_IMAGE, opening, 1, images > 0)
 
     def read_prefixes(self, body: Json, tools: bytes, tokens: int) -> Prefixes:
@@ -142,6 +150,12 @@ class Chat(Generation):
         # A server that takes the rest for reasoning must show it, or half an answer would end with `stop`.
         shown = {name: value for name, value in body.items() if name != "include_reasoning"}
         return shown | {"messages": [*earlier, begun], "continue_final_message": True, "add_generation_prompt": False}
+
+
+def _looks_plain(encoded: Raw) -> bool:
+    """Whether a text opens in ASCII, so that its size as JSON is as good a guide to its tokens as its length."""
+    opening = bytes(memoryview(encoded)[:_SAMPLE_BYTES])
+    return opening.isascii() and b"\\u" not in opening
 
 
 def _words(delta: Json, output: Output) -> str:

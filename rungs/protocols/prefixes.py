@@ -8,7 +8,7 @@ Only the first few messages are looked at, and only the ends and the length of e
 import zlib
 from typing import Any
 
-from fallback_ladder.rungs.codec import dig, dumps
+from fallback_ladder.rungs.codec import decoded, dig, dumps
 from fallback_ladder.rungs.protocols.base import Json, Prefixes, estimate_tokens
 
 LEAST_TOKENS = 2048  # a shorter prompt is prefilled too quickly to be worth tracking
@@ -23,7 +23,7 @@ def of_messages(messages: list[Json], tools: bytes, prompt_tokens: int) -> Prefi
     identity, tokens = _extend(0, tools), len(tools) // 4
     is_past_system = is_answered = False
     for message in messages[:_MOST_MESSAGES]:
-        role, text, follows_answer = message.get("role"), _text(message.get("content")), is_answered
+        role, text, follows_answer = message.get("role"), _text(decoded(message.get("content"))), is_answered
         if not is_past_system and role not in _SYSTEM_ROLES:
             is_past_system = True
             found.append((identity, tokens))

@@ -5,7 +5,7 @@ A general-purpose client costs several times as much CPU for each request; the b
 
 import asyncio
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple, cast
 
 import httptools
@@ -59,13 +59,19 @@ class Connection(asyncio.Protocol):
         is_sound = self.is_complete and self._keeps_alive and not (self._failure or self._is_full)
         return is_sound and not self._transport.is_closing() and not self._transport.get_write_buffer_size()
 
-    async def send(self, head: bytes, body: bytes | None) -> int:
-        """`head` is the request line and the headers, except content-length. Returns the response's status."""
+    def send(self, head: bytes, body: bytes | None) -> Coroutine[Any, Any, int]:
+        """`head` is the request line and the headers, except content-length. Await the result for the status.
+
+        It is no coroutine itself, since that would keep a copy of the body for as long as the server takes to answer.
+        """
         self.status, self.headers, self.is_complete = 0, {}, False
         self._unread, self._framing_bytes, self._inflater = b"", 0, None
-        request = head + b"\r\n" if body is None else b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)
+        head = head + b"\r\n" if body is None else b"%bcontent-length: %d\r\n\r\n" % (head, len(body))
         # The requests of one turn of the loop go out together, which wakes their servers less often.
-        self._loop.call_soon(self._write, request)
+        self._loop.call_soon(self._write, head, body or b"")
+        return self._read_status()
+
+    async def _read_status(self) -> int:
         while not self.status:
             await self._more_data()
         return self.status
@@ -116,10 +122,10 @@ class Connection(asyncio.Protocol):
             if not self._unread:
                 await self._more_data()
 
-    def _write(self, request: bytes) -> None:
+    def _write(self, head: bytes, body: bytes) -> None:
         if not self._transport.is_closing():
             self._awaits_response = True
-            self._transport.write(request)
+            self._transport.writelines((head, body) if body else (head,))
 
     def _make_room(self) -> None:
         self._is_full = False

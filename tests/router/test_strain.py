@@ -28,8 +28,8 @@ async def test_open_bodies_share_a_budget_and_small_requests_go_on(serve, a, mon
 
 @pytest.mark.parametrize("emoji", ["🪜", r"\ud83e\ude9c"])
 def test_one_wide_character_is_charged_for_the_whole_text(emoji):
-    plain, wide = (f'"{"x" * 100_000}{end}"'.encode() for end in ("", emoji))
-    assert body.memory_needed(wide) >= body.memory_needed(plain) + 3 * 100_000
+    plain, wide = (f'"{"x" * 2**21}{end}"'.encode() for end in ("", emoji))
+    assert body.memory_needed(wide) >= body.memory_needed(plain) + 3 * 2**21
 
 
 async def test_an_arrival_costs_no_more_when_the_queue_is_long(serve, a, monkeypatch):
