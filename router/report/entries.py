@@ -110,7 +110,8 @@ _KINDS: dict[str, type[Entry | _Overflow]] = {
     "hourly_cost": HourlyCost,
     "log_overflow": _Overflow,
 }
-_DECODERS = {event: msgspec.json.Decoder(kind).decode for event, kind in _KINDS.items()}
+# Not strict, since log shippers may turn 7 into 7.0 or "7".
+_DECODERS = {event: msgspec.json.Decoder(kind, strict=False).decode for event, kind in _KINDS.items()}
 
 
 class Reader:

@@ -32,12 +32,13 @@ def show(report: Report) -> None:
         if period.spend_by_rung:
             say(f"Spend: {words.spend_by_rung(period)}")
         headings, rows = words.table(report, period)
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for number, heading in enumerate(headings):
             table.add_column(heading, justify="right" if number else "left", overflow="fold")
         for row in rows:
             table.add_row(*map(printable, row), style="bold" if row is rows[-1] else None)
         console.print(table)
+        say()
 
     for number, incident in enumerate(report.incidents, 1):
         say(f"Incident {number}: {words.title(incident)}", "bold")

@@ -166,7 +166,7 @@ class Store:
 
 
 def _obstacles(request: Request) -> Obstacles:
-    failures = {rung: what for rung, _, what in (failure.partition(": ") for failure in request.failures)}
+    failures = {rung: what for rung, _, what in (failure.partition(": ") for failure in request.failures) if what}
     reasons = dict(request.reasons)
     for rung, what in failures.items():
         if what != YIELDED:  # a stream may go on within the rung that broke it, which then gives no reason

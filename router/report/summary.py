@@ -67,7 +67,8 @@ def summarize(logs: Sequence[str], settings: Settings | None = None, since: floa
             for entry in reader.file(name):
                 store.add(entry)
         if store.first > store.last:
-            names, fix = ", ".join(logs[:3]) + ", ..." * (len(logs) > 3), "give what `ladder serve` wrote to stderr"
+            names = ", ".join(logs[:3]) + ", ..." * (len(logs) > 3)
+            fix = "give what `ladder serve` wrote to standard error, with one JSON object on each line"
             if since > -math.inf:
                 raise mistake_in(names, None, "has no line of the router's after --since", "give an earlier time")
             raise mistake_in(names, None, "holds none of the router's requests or changes", fix)

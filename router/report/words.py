@@ -11,7 +11,7 @@ _MEANINGS = {
     "Refused": "Given an error of the router's, a 429 or the static answer.",
     "Broken": "Streams that began and could not be finished.",
     "Spend": "In the currency of the rungs' prices. Hours are shared among tenants by each minute's tokens.",
-    "Of which estimated": "Spend on tokens that no server counted, or at prices taken from the ladder file.",
+    "Estimated": "The part of the spend that rests on tokens which no server counted, or on the ladder file's prices.",
     NONE: "Requests with no accepted key, and machines that stood idle.",
 }
 
@@ -73,10 +73,8 @@ def meanings(report: Report) -> dict[str, str]:
 def _cells(report: Report, figures: Figures) -> dict[str, str]:
     counts = ("requests", "degraded", "continued", "refused", "broken")
     cells = {name.capitalize(): f"{getattr(figures, name):,}" for name in counts}
-    if report.total.token_spend and report.total.hourly_spend:
-        cells |= {"On tokens": money(figures.token_spend), "On hours": money(figures.hourly_spend)}
     if report.total.spend:
         cells["Spend"] = money(figures.spend)
     if report.total.estimated_spend:
-        cells["Of which estimated"] = money(figures.estimated_spend)
+        cells["Estimated"] = money(figures.estimated_spend)
     return cells

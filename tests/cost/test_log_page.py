@@ -19,7 +19,7 @@ async def test_it_shows_the_incident_fetches_nothing_and_keeps_text_as_text(brow
     assert asked == [file.as_uri()] and await page.locator("img, b, script").count() == 0
     assert await page.locator(".cause").first.inner_text() == f"Cause: h100 down: stockout: {MARKUP}"
     cells = await page.locator("#incident-1 tbody tr").first.locator("th, td").all_inner_texts()
-    assert cells == [MARKUP, "2", "2", "1", "0", "0", "0.50", "0.00", "0.50", "0.25"]
+    assert cells == [MARKUP, "2", "2", "1", "0", "0", "0.50", "0.25"]
     bar, track = [await page.locator(part).bounding_box() for part in (".track a", ".track")]
     assert bar["width"] / track["width"] == pytest.approx(600 / 790, abs=0.01)
     assert await page.evaluate("document.documentElement.scrollWidth") <= 400

@@ -91,7 +91,7 @@ def test_files_may_be_rotated_zipped_repeated_prefixed_and_in_any_order(read, tm
     noise = ["INFO {not json}\n", '{"event":"request","path":"/"}\n', "\x00\n", "[" * 5000 + "\n", "x" * 2**21 + "\n"]
     (tmp_path / "a.gz").write_bytes(gzip.compress("".join(kubectl).encode()))
     (tmp_path / "b").write_text("".join(ray), "utf-16", newline="\r\n")
-    rest = [json.dumps(json.loads(each), sort_keys=True) + "\n" for each in reversed(lines[11:])]
+    rest = [json.dumps(json.loads(each, parse_int=float), sort_keys=True) + "\n" for each in reversed(lines[11:])]
     files = [write(tmp_path / "c", [*noise, *rest, *docker]), str(tmp_path / "b"), str(tmp_path / "a.gz")]
     assert summarize(files).to_json() == read(lines).to_json()
 
@@ -161,7 +161,7 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
 def test_the_terminal_json_and_since(tmp_path):
     log = write(tmp_path / "router.log", stockout("\x1b[2J[red]web"))
     shown = run(log).stdout
-    assert "Incident 1: chat, from 2026-03-14 09:02:10 UTC for 10 min 0 s" in shown and "Of which estimated" in shown
+    assert "Incident 1: chat, from 2026-03-14 09:02:10 UTC for 10 min 0 s" in shown and "Estimated" in shown
     assert "\\x1b[2J[red]web" in shown and "\x1b" not in shown
     for since in ("2026-03-14 09:05", "2026-03-14T10:05+01:00"):
         report = json.loads(run(log, "--json", "--since", since).stdout)
