@@ -104,6 +104,7 @@ class Replica:
         if phase is not Phase.SERVING and not self.handler.is_closed:
             self.handler.is_closed, self._cut_at = True, now + self.settings.drain_seconds
             self._journal.note("draining", open=len(self.handler.open), seconds=self.settings.drain_seconds)
+            self._meter.log()  # Ray may end the process without calling `close`
         if phase is Phase.CUTTING:
             self._cut_at = now
 

@@ -32,8 +32,10 @@ async def start(replica: Replica, request: Request) -> Json:
     order = _at_source(replica, await _read(request))
     endpoint = _endpoint(_rung(replica, order), order)
     drain = Drain(order.ladder, order.rung, endpoint, order.seconds and time.time() + order.seconds)
-    _, unsaved = await _through_board(replica, lambda board: board.start_drain(drain))
-    return {"drain": asdict(drain), "serving_from": replica.view().get(order.ladder, {}).get("rung")} | unsaved
+    _, extras = await _through_board(replica, lambda board: board.start_drain(drain))
+    if users := replica.settings.users_of(order.ladder, order.rung):
+        extras |= {"shared_with": ["/".join(user) for user in users]}
+    return {"drain": asdict(drain), "serving_from": replica.view().get(order.ladder, {}).get("rung")} | extras
 
 
 async def end(replica: Replica, request: Request) -> Json:

@@ -41,17 +41,17 @@ class Meter:
                 if is_leader and self._owed:
                     self._share_out(totals)
                 self.log()
+                self._owed.clear()
                 self._totals = totals
             self._read_at = until
 
     def log(self) -> None:
-        """Log the cost of the minute so far. Call it once more as the replica ends."""
+        """Log the cost of the minute so far. A report takes the largest that it finds for each minute."""
         minute = datetime.fromtimestamp((self._read_at or 0) // MINUTE * MINUTE, UTC)
         for place, cost in self._owed.items():
             users = [f"{own[0]}/{own[1]}" for own, source in self._sources.items() if source == place != own]
             fields = {"ladder": place[0], "rung": place[1], "minute": minute, "cost": round(cost, 9)}
             self._journal.note("hourly_cost", format=LOG_FORMAT, **fields, shared_with=users)
-        self._owed.clear()
 
     def _rates(self, ladders: Ladders) -> dict[Place, float]:
         rates, self._sources = {}, {}

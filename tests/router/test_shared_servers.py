@@ -32,6 +32,7 @@ async def test_they_have_one_drain_under_either_name(router, a, by_endpoint):
         order = {"ladder": ladder, "rung": rung, "endpoint": a.url if by_endpoint else None}
         async with router.http.request(method, "/ladder/drains", json=order) as response:
             assert response.status == 200
+            assert method == "DELETE" or (await response.json())["shared_with"] == ["agents/big"]
         return [(await router.ask(model=model)).rung for model in ("chat", "agents")]
 
     for first, second in [(("chat", "h100"), ("agents", "big")), (("agents", "big"), ("chat", "h100"))]:

@@ -6,6 +6,7 @@ from config.files import ladder, refusal
 
 from fallback_ladder.router.core.spend import Spending
 from fallback_ladder.router.fleet.board import Board
+from fallback_ladder.router.fleet.messages import Phase
 from support.router import ladder_file
 from support.stage import save
 
@@ -117,3 +118,5 @@ async def test_hours_are_shared_by_tokens_and_counted_once(serve, a, b, c, tmp_p
     assert await cost(tenant="none") - before == pytest.approx(2)
     line = (await second.logged("hourly_cost", 3))[-1]
     assert (line["rung"], line["cost"], line["shared_with"]) == ("h100", pytest.approx(2), ["agents/big"])
+    second.replica.enter(Phase.DRAINING)
+    assert (await second.logged("hourly_cost", 4))[-1]["minute"] > line["minute"]

@@ -71,6 +71,7 @@ def _started(answer: Json, seconds: float | None, url: str) -> list[str]:
     end = f"for {duration(seconds)}" if seconds else "until undone"
     return [
         f"Drained {_name(target, endpoint)} {end}. Requests already there will finish.",
+        *(f"{user} has the same servers, and is drained too." for user in answer.get("shared_with", ())),
         _serving(drain["ladder"], answer["serving_from"]),
         f"To undo: {shlex.join(undo if url == DEFAULT_URL else [*undo, '--url', url])}",
     ]
