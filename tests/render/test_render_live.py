@@ -130,7 +130,7 @@ async def test_the_serve_config_starts_the_router_on_ray_and_empty_rungs_ask_for
 
         status = await site.status()
         assert status["replicas"] == 2
-        assert [rung["state"] for rung in status["ladders"]["chat"]["rungs"]] == ["down", "down", "down", "up", "up"]
+        assert [rung["state"] for rung in status["ladders"]["chat"]["rungs"]] == ["down"] * 3 + ["up"] * 3
 
         async def is_from_h100():
             return (await site.ask()).headers["x-ladder-rung"] == "h100"

@@ -47,6 +47,7 @@ class Cluster:
         for template in self.ray_pods.values():
             self.admit(template["spec"])
         volume = {"capacity": {"storage": "10Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/data"}}
+        volume["claimRef"] = {"namespace": self.name, "name": f"{self.name}-ray-store"}  # other tests leave claims
         self.stage.create("/api/v1/persistentvolumes", {"metadata": {"name": self.name}, "spec": volume})
         self.kube.apply(self.output.objects)
         return self
