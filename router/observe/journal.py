@@ -44,7 +44,7 @@ class Journal:
 
     def request(self, record: Record) -> None:
         attempts = record.attempts
-        line = {
+        line: dict[str, Any] = {
             "time": time.time(),
             "event": "request",
             "format": LOG_FORMAT,
@@ -65,10 +65,11 @@ class Journal:
         }
         if record.error or len(attempts) > 1 or (attempts and (attempts[0].failure or attempts[0].rung != record.rung)):
             line.update(_setbacks(record))
-        if attempts and any(attempt.estimated for attempt in attempts):
-            line["estimated"] = True
-        if costs := [attempt.cost for attempt in attempts if attempt.cost is not None]:
-            line["cost"] = round(sum(costs), 12)
+        for attempt in attempts:
+            if attempt.estimated:
+                line["estimated"] = True
+            if attempt.cost is not None:
+                line["cost"] = round(line.get("cost", 0) + attempt.cost, 12)
         if record.priority:
             line["priority"] = record.priority
         if record.traceparent:

@@ -12,7 +12,7 @@ from fallback_ladder.router.http.client import Client, ClientLeft
 from fallback_ladder.router.live.prober import Prober
 from fallback_ladder.router.request import outgoing
 from fallback_ladder.router.request.record import AttemptRecord
-from fallback_ladder.rungs.codec import count, dig
+from fallback_ladder.rungs.codec import count
 from fallback_ladder.rungs.protocols.base import Request
 from fallback_ladder.rungs.transport.connection import Connection, header_lines
 from fallback_ladder.rungs.transport.failure import Failure, Kind, from_response
@@ -88,7 +88,8 @@ class Attempt:
 
     def count(self, usage: Any, estimated_answer: int) -> None:
         """Add the tokens of the call that has just ended. `usage` is what the server reported, if anything."""
-        prompt, completion = count(dig(usage, "prompt_tokens")), count(dig(usage, "completion_tokens"))
+        usage = usage if type(usage) is dict else {}
+        prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
         if prompt or self._was_read:
             self._prompt_tokens += prompt or self._need.tokens_to_read
             self._completion_tokens += completion or estimated_answer

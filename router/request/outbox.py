@@ -20,6 +20,7 @@ from fallback_ladder.rungs.transport.failure import Failure, Kind
 
 MAX_HELD_BYTES = 8 * 2**20
 HEADERS_SECONDS, KEEP_ALIVE_SECONDS = 50.0, 20.0  # load balancers commonly cut a line that is idle for 60 s
+_CALL = Output.CALL  # looking up a member of an enum is slow, and this is needed for every token
 _ERROR_SECONDS = 1.0  # how long a client gets to take its error
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -99,7 +100,7 @@ class StreamOutbox:
                 self._hold_empty(event)
                 return
             self._has_output = True
-        if event.output is Output.CALL and self._hold == "calls":
+        if event.output is _CALL and self._hold == "calls":
             self._is_holding = True
         if self._is_holding:
             self._held.add(event)
@@ -177,10 +178,9 @@ class StreamOutbox:
     def _release(self, event: Event) -> None:
         chunk = event.chunk
         self.transcript.add(event)
-        if "usage" in chunk:
-            usage = chunk.pop("usage")
-            if self._wants_running_usage and usage and isinstance(usage, dict):
-                chunk["usage"] = self.transcript.usage.total(usage)
+        usage = chunk.pop("usage", None)
+        if self._wants_running_usage and usage and isinstance(usage, dict):
+            chunk["usage"] = self.transcript.usage.total(usage)
         if event.finish:
             chunk["ladder"] = self._source.label()
         self._unsent.append(chunk)

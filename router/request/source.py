@@ -38,5 +38,5 @@ class Source(Struct, frozen=True):
 
 def source_of(ladder: LadderState, rung: str, reasons: Mapping[str, str], resumed_from: Sequence[str] = ()) -> Source:
     """An answer is as degraded as its worst part."""
-    degraded = ladder.is_degraded(rung) or any(map(ladder.is_degraded, resumed_from))
+    degraded = ladder.is_degraded(rung) or (bool(resumed_from) and any(map(ladder.is_degraded, resumed_from)))
     return Source(rung, degraded, listing(reasons) if reasons else "", resumed_from)

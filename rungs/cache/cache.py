@@ -84,7 +84,7 @@ class Cache:
             self._batch, self._pending, self._pending_bytes = self._pending, [], 0
             self._wanted.clear()
             started = time.monotonic()
-            writes = [write._replace(entry=with_checksum(write.key, write.entry)) for write in self._batch]
+            writes = [Write(key, with_checksum(key, entry), yields_to) for key, entry, yields_to in self._batch]
             try:
                 await self._store.put(writes, self._wall_time() - self.config.ttl_seconds, self._max_bytes)
             except CacheError as error:

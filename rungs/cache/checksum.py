@@ -14,7 +14,7 @@ _BITS_AS_BLANKS = bytes.maketrans(b"01", b" \t")
 
 
 def with_checksum(key: bytes, entry: Entry) -> Entry:
-    return entry._replace(answer=entry.answer + _checksum(key, entry))
+    return Entry(entry.answer + _checksum(key, entry), entry.rungs, entry.stored_at)
 
 
 def verified(key: bytes, stored: Entry) -> Entry | None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fallback_ladder.models.spec import Task
 from fallback_ladder.rungs.codec import loads
-from fallback_ladder.rungs.transport.failure import Failure, Kind, from_error_body, is_error_body
+from fallback_ladder.rungs.transport.failure import Failure, Kind, from_error_body
 
 Json = dict[str, Any]
 Prefixes = tuple[tuple[int, int], ...]  # the identity and the tokens of some starts of a prompt, shortest first
@@ -91,9 +91,9 @@ def read_object(raw: bytes) -> Json:
         body = loads(raw)
     except ValueError:
         body = None
-    if not isinstance(body, dict):
+    if type(body) is not dict:
         raise Failure(Kind.FAILED, "the answer is not a JSON object")
-    if is_error_body(body):
+    if body.get("error") or body.get("object") == "error":
         raise from_error_body(body)
     return body
 

@@ -28,6 +28,7 @@ _FIELDS = {
     Output.CALL: ("tool_calls", "function_call"),
 }
 _OUTPUTS = {name: output for output, names in _FIELDS.items() for name in names}
+_WORDS = {name: _OUTPUTS[name] for name in ("content", *REASONING_FIELDS)}
 
 
 class Chat(Generation):
@@ -82,8 +83,11 @@ class Chat(Generation):
         return tool_calls.rejects_ids(failure, request.body["messages"])
 
     def is_worth_caching(self, answer: Json) -> bool:
-        fields = ("content", *_FIELDS[Output.CALL])
-        return any(any(map(choice["message"].get, fields)) for choice in answer["choices"])
+        for choice in answer["choices"]:
+            message = choice["message"]
+            if message.get("content") or message.get("tool_calls") or message.get("function_call"):
+                return True
+        return False
 
     def text_of(self, choice: Any) -> str | None:
         if not isinstance(choice, dict) or not isinstance(message := choice.get("message"), dict):
@@ -115,8 +119,6 @@ class Chat(Generation):
         delta = choice.get("delta")
         if not isinstance(delta, dict):
             delta = choice["delta"] = {}
-        elif len(delta) == 1 and (text := delta.get("content")) and type(text) is str:  # as most tokens come
-            return [(choice, Output.TEXT, text, False)]
         delta.pop("role", None)  # the transcript puts it back, once
         found = [_OUTPUTS.get(name, Output.OTHER) for name, value in delta.items() if value]
         if Output.TEXT in found and not isinstance(delta["content"], str):
@@ -129,6 +131,13 @@ class Chat(Generation):
             alone = {"index": choice["index"], "delta": part, "finish_reason": None}
             pieces.append((alone, output, _words(part, output), False))
         return [*pieces, (choice, last, _words(delta, last), has_other)]
+
+    def bare_words(self, choice: Json) -> tuple[Output, str] | None:
+        if type(delta := choice.get("delta")) is dict and len(delta) == 1:
+            for name, words in delta.items():
+                if words and type(words) is str and name in _WORDS:
+                    return _WORDS[name], words
+        return None
 
     def open_choice(self, choice: Json) -> None:
         choice["delta"]["role"] = "assistant"

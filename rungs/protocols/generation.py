@@ -97,6 +97,10 @@ class Generation(Protocol):
     def split(self, choice: Json) -> list[Piece]:
         """One streamed choice, cut so that no piece mixes reasoning, text and calls. The last is `choice` itself."""
 
+    @abstractmethod
+    def bare_words(self, choice: Json) -> tuple[Output, str] | None:
+        """The text or reasoning of a streamed choice that plainly holds nothing else. It is a quicker `split`."""
+
     def open_choice(self, choice: Json) -> None:
         """Add what the first streamed choice of an answer must carry."""
 

@@ -4,14 +4,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from fallback_ladder.rungs.codec import count, dig
+from fallback_ladder.rungs.codec import dig
 from fallback_ladder.rungs.protocols.base import Json, Request
 from fallback_ladder.rungs.protocols.generation import Generation, Output, generation_of, standard_finish
 from fallback_ladder.rungs.protocols.tool_calls import ToolCalls
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
 
-class Event(Struct):
+class Event(Struct, gc=False):
     """A chunk with at most one choice, which holds one kind of output."""
 
     chunk: Json
@@ -41,10 +41,11 @@ class Joiner:
     def __init__(self, request: Request, model: str | None) -> None:
         self.outputs = 0  # events that showed the server to be producing
         self.is_finished = False  # every choice that was asked for
+        self.tokens = 0  # written so far
         self.usage: Json | None = None  # as the server last gave it
         self.last_chunk: Json = {}
         self._protocol, self._expected, self._model = generation_of(request), request.choices, model
-        self._events = 0  # those that held output
+        self._is_counted = False  # by the server
         self._open: set[int] = set()
         self._finished: set[int] = set()
         self._calls: dict[int, ToolCalls] = {}
@@ -54,22 +55,26 @@ class Joiner:
         """A server may ignore `n`, and finish fewer choices than were asked for."""
         return bool(self._finished) and not self._open
 
-    @property
-    def tokens(self) -> int:
-        return (self.usage and count(self.usage.get("completion_tokens"))) or self._events
-
     def accept(self, chunk: Json) -> list[Event]:
         choices = chunk.get("choices") or []
         if type(choices) is not list:
             raise _malformed()
         if not chunk.get("model"):
             chunk["model"] = self._model
-        if (usage := chunk.get("usage")) and isinstance(usage, dict):
+        if (usage := chunk.get("usage")) and type(usage) is dict:
             self.usage, self.last_chunk = usage, chunk
+            if type(tokens := usage.get("completion_tokens")) is int and 0 < tokens < 2**53:
+                self.tokens, self._is_counted = tokens, True
             if not choices:
                 return []  # the usage is sent last, whenever it came
         if len(choices) == 1:
-            return self._read(chunk, choices[0])
+            choice = choices[0]
+            is_first = type(choice) is dict and choice.get("index") == 0 and 0 in self._open
+            if is_first and not choice.get("finish_reason") and (piece := self._protocol.bare_words(choice)):
+                self.outputs += 1  # nearly every chunk is of this kind, so it takes the shortest way
+                self.tokens += not self._is_counted
+                return [Event(chunk, choice, piece[0], piece[1], False, None, self.tokens)]
+            return self._read(chunk, choice)
         events = [event for choice in choices for event in self._read(chunk | {"choices": [choice]}, choice)]
         return events or [Event(chunk)]
 
@@ -86,7 +91,7 @@ class Joiner:
         events = []
         for piece, output, text, has_other in self._protocol.split(choice):
             if output is not Output.NOTHING:
-                self._events += 1
+                self.tokens += not self._is_counted
                 self.outputs += 1
                 if output is Output.CALL and (calls := dig(piece, "delta", "tool_calls")):
                     self._calls.setdefault(index, ToolCalls()).join(calls)

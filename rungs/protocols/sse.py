@@ -1,6 +1,5 @@
 """Server-sent events, however the network splits them."""
 
-import re
 from typing import Any
 
 from fallback_ladder.rungs.codec import dumps
@@ -9,7 +8,7 @@ from fallback_ladder.rungs.transport.failure import Failure, Kind
 MAX_EVENT_BYTES = 8 * 2**20
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
-_PLAIN_EVENTS = re.compile(rb"(?:data: \{.*\}\n\n)+")
+_LINE_FEED, _RETURN, _CLOSING_BRACE = b"\n\r}"
 _DATA_AFTER_BOM = b"\xef\xbb\xbfdata:"
 
 
@@ -25,10 +24,15 @@ class EventReader:
 
     def feed(self, received: bytes) -> list[bytes]:
         """The data of each event that these bytes complete. Raises Failure."""
-        if self._after_return or b"\r" in received:
+        if self._after_return or _RETURN in received:
             received = self._with_line_feeds(received)
-        elif not (self._line or self._data) and _PLAIN_EVENTS.fullmatch(received):  # as nearly every read is
-            return received[6:-2].split(b"\n\ndata: ")
+        elif not (self._line or self._data) and received.startswith(b"data: {") and received.endswith(b"}\n\n"):
+            whole = received[6:-2].split(b"\n\ndata: ")
+            for event in whole:
+                if event[:1] != b"{" or event[-1] != _CLOSING_BRACE or _LINE_FEED in event:
+                    break
+            else:
+                return whole  # as nearly every read is: whole events, each one line of JSON
         lines = received.split(b"\n")
         rest, data, events = lines.pop(), self._data, []
         if self._line and lines:

@@ -68,6 +68,9 @@ class Text(Generation):
             return [(choice, Output.NOTHING, "", False)]
         return [(choice, Output.TEXT, text, False) if isinstance(text, str) else (choice, Output.OTHER, "", True)]
 
+    def bare_words(self, choice: Json) -> tuple[Output, str] | None:
+        return (Output.TEXT, text) if (text := choice.get("text")) and type(text) is str else None
+
     def text_to_extend(self, body: Json) -> str | None:
         prompt = body["prompt"][0] if isinstance(body["prompt"], list) else body["prompt"]
         return prompt if isinstance(prompt, str) else None

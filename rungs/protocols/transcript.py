@@ -12,6 +12,8 @@ from fallback_ladder.rungs.protocols.thinking import REASONING_FIELDS
 from fallback_ladder.rungs.protocols.usage import Usage
 
 MAX_KEPT_BYTES = 8 * 2**20  # a longer answer still streams, but can be neither continued nor cached
+# Looking up a member of an enum is slow, and these are needed for every token.
+_NOTHING, _REASONING, _TEXT = Output.NOTHING, Output.REASONING, Output.TEXT
 
 
 @dataclass(slots=True)
@@ -51,29 +53,19 @@ class Transcript:
         if (written := self.choices.get(choice["index"])) is None:
             written = self.choices[choice["index"]] = Written()
             self._protocol.open_choice(choice)
-        has_more, is_kept = event.has_other, self._kept_bytes <= MAX_KEPT_BYTES
-        if output is Output.TEXT:
+        is_kept = self._kept_bytes <= MAX_KEPT_BYTES
+        if output is _TEXT:
             self._length += len(event.text)
             if is_kept:
                 self._kept_bytes += written.text.write(event.text)
-        elif output is Output.REASONING:
-            delta = choice["delta"]
-            self.reasoning_fields = self.reasoning_fields or tuple(filter(delta.get, REASONING_FIELDS))
-            has_more = has_more or "reasoning_details" in delta
-            if is_kept:
-                self._kept_bytes += written.reasoning.write(event.text)
-        elif output is not Output.NOTHING:
-            has_more, self.is_plain = True, False
-        if output is not Output.NOTHING or event.finish:
+            has_more = event.has_other
+        else:
+            has_more = self._add_other(event, choice, written, is_kept)
+        if output is not _NOTHING or event.finish:
             self.events += 1
             self.usage.marks.append((self._length, event.tokens))
-        if event.has_other:
-            self.is_plain = False
-        if event.finish:
-            written.is_finished, self._last_chunk = True, chunk
-        if (has_more or event.finish or choice.get("logprobs")) and is_kept:
-            written.details += (detail := b"," + dumps(choice))
-            self._kept_bytes += len(detail)
+        if has_more or event.finish or choice.get("logprobs"):
+            self._add_detail(event, choice, written, is_kept)
 
     def as_whole(self, usage: Json | None) -> Json | None:
         """The finished stream as a whole response, unless it was too long to keep."""
@@ -88,6 +80,25 @@ class Transcript:
         envelope = {name: value for name, value in self._last_chunk.items() if name not in ("usage", "ladder")}
         whole = envelope | {"object": self._protocol.whole_object, "choices": choices}
         return whole | {"usage": usage} if usage else whole
+
+    def _add_other(self, event: Event, choice: Json, written: Written, is_kept: bool) -> bool:
+        """Returns whether the event holds output that is neither text nor reasoning."""
+        if event.output is not _REASONING:
+            return event.output is not _NOTHING
+        delta = choice["delta"]
+        self.reasoning_fields = self.reasoning_fields or tuple(filter(delta.get, REASONING_FIELDS))
+        if is_kept:
+            self._kept_bytes += written.reasoning.write(event.text)
+        return event.has_other or "reasoning_details" in delta
+
+    def _add_detail(self, event: Event, choice: Json, written: Written, is_kept: bool) -> None:
+        if event.has_other or event.output is Output.CALL:
+            self.is_plain = False
+        if event.finish:
+            written.is_finished, self._last_chunk = True, event.chunk
+        if is_kept:
+            written.details += (detail := b"," + dumps(choice))
+            self._kept_bytes += len(detail)
 
     def _open(self, chunk: Json) -> Json:
         self.envelope = {

@@ -135,10 +135,6 @@ def from_error_body(body: Any) -> Failure:
     return Failure(_kind(error), "an error under HTTP 200", error)
 
 
-def is_error_body(body: dict[str, Any]) -> bool:
-    return bool(body.get("error")) or body.get("object") == "error"
-
-
 def _read_error(status: int, body: Any) -> ServerError:
     if isinstance(body, list) and body:
         body = body[0]
