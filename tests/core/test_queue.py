@@ -19,11 +19,11 @@ ONE = {"max_concurrency": 1}
 
 
 class Crowd(Rig):
-    """A ladder whose first rung is full, and its line. `left` lists who has left the line, and for which rung."""
+    """A ladder whose first rung is full, and its queue. `left` lists who has left the queue, and for which rung."""
 
     def __init__(self, **rungs):
         super().__init__(**rungs or {"gpu": ONE})
-        self.line, self.left = WaitQueue(self.ladder), []
+        self.queue, self.left = WaitQueue(self.ladder), []
         fill(self.endpoints[0])
 
     def join(self, name, need=STREAM, until=10):
@@ -32,15 +32,15 @@ class Crowd(Rig):
             if placement.endpoint:
                 placement.endpoint.begin(need, 0)
 
-        self.line.join(waiter := Waiter(need, {}, 0, until, settle))
+        self.queue.join(waiter := Waiter(need, {}, 0, until, settle))
         return waiter
 
     def free(self, endpoint, now=0):
         endpoint.end(next(iter(endpoint.capacity.flights)), now)
-        self.line.serve(now)
+        self.queue.serve(now)
 
     def is_worth_joining(self, need=STREAM, waited=0, budget=10):
-        return self.line.is_worth_joining(need, self.place(need), waited, budget, 0)
+        return self.queue.is_worth_joining(need, self.place(need), waited, budget, 0)
 
 
 def test_first_come_first_served_with_broken_streams_in_front():
@@ -48,10 +48,10 @@ def test_first_come_first_served_with_broken_streams_in_front():
     for name, need in {"first": Need(900), "gone": STREAM, "second": Need(5), "broken": BROKEN}.items():
         waiter = crowd.join(name, need)
         if name == "gone":
-            crowd.line.leave(waiter)
+            crowd.queue.leave(waiter)
     for waiting in (2, 1, 0):
         crowd.free(crowd.gpu)
-        assert len(crowd.line) == waiting
+        assert len(crowd.queue) == waiting
     assert crowd.left == [("broken", "gpu"), ("first", "gpu"), ("second", "gpu")]
 
 
@@ -59,12 +59,12 @@ def test_a_wait_ends_at_its_deadline_or_when_nothing_is_left_to_wait_for():
     crowd = Crowd()
     crowd.join("patient", until=10)
     crowd.join("hasty", until=1)
-    crowd.line.serve(0.9)
+    crowd.queue.serve(0.9)
     assert crowd.left == []
-    crowd.line.serve(1)
+    crowd.queue.serve(1)
     assert crowd.left == [("hasty", None)]
     fail(crowd.gpu, 2)
-    crowd.line.serve(2)
+    crowd.queue.serve(2)
     assert crowd.left == [("hasty", None), ("patient", None)]
 
 
@@ -73,9 +73,9 @@ def test_a_held_rung_opens_to_a_waiter_in_time():
     crowd.ladder.rungs[0].served(1000)
     crowd.join("waiter")
     assert [crowd.is_worth_joining(budget=budget) for budget in (4, 5)] == [False, True]
-    crowd.line.serve(4.9)
+    crowd.queue.serve(4.9)
     assert crowd.left == []
-    crowd.line.serve(5)
+    crowd.queue.serve(5)
     assert crowd.left == [("waiter", "hosted")]
 
 
@@ -84,7 +84,7 @@ def test_one_who_is_unlikely_to_be_served_in_time_is_not_made_to_wait():
     crowd.ladder.rungs[0].served(4)  # a slot every two seconds
     while crowd.is_worth_joining():
         crowd.join("waiter")
-    assert len(crowd.line) == 6
+    assert len(crowd.queue) == 6
     assert crowd.is_worth_joining(BROKEN)
 
 
@@ -99,7 +99,7 @@ def test_nobody_waits_in_vain(why):
     assert not crowd.is_worth_joining(waited=10 if why == "no time left" else 0)
 
 
-def test_the_line_is_bounded_but_always_takes_a_broken_stream():
+def test_the_queue_is_bounded_but_always_takes_a_broken_stream():
     crowd = Crowd()
     for _ in range(MAX_WAITERS - 1):
         crowd.join("waiter")
@@ -134,10 +134,10 @@ def test_no_waiter_is_left_waiting_while_a_rung_has_room_for_it(needs, freed):
         assert not [need for index, need in enumerate(needs) if index not in served and crowd.rung_for(need)]
 
 
-def test_a_long_line_of_many_sizes_costs_two_placements_while_nothing_has_room(monkeypatch):
+def test_a_long_queue_of_many_sizes_costs_two_placements_while_nothing_has_room(monkeypatch):
     crowd, placements = Crowd(), []
     for size in range(1, 500):
         crowd.join(size, Need(1000 - size, max_tokens=size))
     monkeypatch.setattr(queue, "place", lambda *arguments: placements.append(1) or place(*arguments))
-    crowd.line.serve(0)
-    assert (len(placements), len(crowd.line)) == (2, 499)
+    crowd.queue.serve(0)
+    assert (len(placements), len(crowd.queue)) == (2, 499)
