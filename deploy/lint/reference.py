@@ -14,10 +14,8 @@ MARKER = "<!-- The rest is generated: python -m fallback_ladder.deploy.lint.refe
 def refreshed(page: str) -> str:
     lines = [page.partition(MARKER)[0] + MARKER]
     for letter, title in FAMILIES.items():
-        lines += ["", f"### {title}", "", "| Id | Severity | Catches | Why it matters |", "| --- | --- | --- | --- |"]
-        for rule in (each for each in RULES.values() if each.id.startswith(letter)):
-            cells = (cell.replace("|", "\\|") for cell in (rule.id, rule.severity, rule.catches, rule.why))
-            lines.append(f"| {' | '.join(cells)} |")
+        family = (rule for rule in RULES.values() if rule.id.startswith(letter))
+        lines += ["", f"### {title}", "", *(f"- **{rule.id}** ({rule.severity}): {rule.catches}" for rule in family)]
     return "\n".join(lines) + "\n"
 
 

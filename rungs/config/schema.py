@@ -75,7 +75,7 @@ class Policy(Timings):
     )
     resume: Literal["same_model", "any", "never"] = Field(
         default="same_model",
-        description="Where a broken stream may go on. The same model has an equal `model` or `weights`.",
+        description="Which rungs may continue a broken stream. `same_model` compares `model` or `weights`.",
     )
     resume_wait_seconds: SecondsOrZero = Field(
         default=90, description="How long a broken stream may wait for a rung to continue it."
@@ -308,13 +308,13 @@ class Key(Section):
         default="normal", description="Who is shed first in a stockout. `low` uses only room that nobody else wants."
     )
     share: Share = Field(
-        default=1, description="Its part of the tokens, against others of its priority who want more than there is."
+        default=1, description="Its weight when keys of one priority compete: 3 gets three times the tokens of 1."
     )
     max_concurrency: Count | None = Field(
         default=None, description="The most requests served at once, across replicas. Others wait, then get 429."
     )
     max_wait_seconds: SecondsOrZero | None = Field(
-        default=None, description="Replaces the policy's, and waits for rungs that are down as well as full."
+        default=None, description="Overrides the policy's. Its requests then also wait for rungs that are down."
     )
 
     @property

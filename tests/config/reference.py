@@ -1,4 +1,4 @@
-"""The tables of docs/ladder-file.md, from the models that read the file."""
+"""The lists of fields in docs/ladder-file.md, from the models that read the file."""
 
 import re
 from typing import get_args
@@ -8,8 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from fallback_ladder.rungs.config import Settings, schema
 
-_TABLE = re.compile(r"(<!-- table: (\w+)(?: - (\w+))? -->\n).*?(<!-- end -->)", re.DOTALL)
-_WORDS = {"string": "text", "integer": "whole number", "number": "number", "boolean": "boolean", "object": "mapping"}
+_LIST = re.compile(r"(<!-- (fields|names): (\w+)((?: - \w+)*) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def sections(annotation=Settings):
@@ -20,45 +19,58 @@ def sections(annotation=Settings):
     return {annotation.__name__: annotation} | {name: model for found in inner for name, model in found.items()}
 
 
-def tabulated(page):
-    return {match[2] for match in _TABLE.finditer(page)}
+def listed(page):
+    return {match[3] for match in _LIST.finditer(page)}
 
 
-def with_tables(page):
-    """Fill in each `<!-- table: Model -->`, or `Model - Base` for the fields that it adds to or changes in Base."""
-    models = sections() | {name: getattr(schema, name) for name in ("Timings", "ModelRung")}
-    return _TABLE.sub(lambda match: f"{match[1]}{_table(models[match[2]], models.get(match[3]))}{match[4]}", page)
+def with_lists(page):
+    """Fill in each `<!-- fields: Model -->`, or `Model - Base` for the fields that it adds to or changes in Base.
+
+    `<!-- names: Model -->` gives only their names, and leaves the descriptions to the schema.
+    """
+    models = sections() | {name: getattr(schema, name) for name in ("Timings", "BaseRung", "ModelRung")}
+
+    def filled(match):
+        start, form, model, bases, end = match.groups()
+        shown = {item for base in bases.split(" - ")[1:] for item in _items(models[base]).values()}
+        items = {name: item for name, item in _items(models[model]).items() if item not in shown}
+        lines = items.values() if form == "fields" else [", ".join(f"`{name}`" for name in items)]
+        return "\n".join([start.rstrip(), *lines, end])
+
+    return _LIST.sub(filled, page)
 
 
-def _table(model, base):
-    shown = set(_rows(base)) if base else set()
-    rows = [row for row in _rows(model) if row not in shown]
-    return "".join(f"{row}\n" for row in ["| Field | Value | Default | Meaning |", "| --- | --- | --- | --- |", *rows])
-
-
-def _rows(model):
+def _items(model):
     properties = model.model_json_schema()["properties"]
-    for name, field in model.model_fields.items():
-        assert field.description, f"{model.__name__}.{name} has no description"
-        yield f"| `{name}` | {_value(properties[name])} | {_default(name, field)} | {field.description} |"
+    kind_first = sorted(model.model_fields.items(), key=lambda item: item[0] != "kind")
+    return {name: _item(name, field, properties[name]) for name, field in kind_first}
 
 
-def _value(described):
-    if choices := described.get("anyOf") or described.get("oneOf"):
-        return " or ".join(dict.fromkeys(_value(choice) for choice in choices if choice.get("type") != "null"))
-    if "const" in described or "enum" in described:
-        return ", ".join(f"`{choice}`" for choice in described.get("enum") or [described["const"]])
+def _item(name, field, described):
+    assert field.description, f"{name} has no description"
+    if name == "kind":
+        return f"- `kind: {field.default}`: {field.description}"
+    notes = "; ".join(filter(None, [_choices(described), _default(field)]))
+    return f"- `{name}`{f' ({notes})' if notes else ''}: {field.description}"
+
+
+def _choices(described):
+    if options := described.get("anyOf"):
+        return " or ".join(filter(None, map(_choices, options)))
     if described.get("type") == "array":
-        return f"list: {_value(described['items'])}"
-    return _WORDS[described.get("type", "object")]
+        inner = _choices(described["items"])
+        return f"list of {inner}" if inner else "list"
+    if "const" in described:
+        return f"may be `{described['const']}`"
+    return ", ".join(f"`{choice}`" for choice in described.get("enum", ()))
 
 
-def _default(name, field):
+def _default(field):
     if field.is_required():
         return "required"
-    if name == "kind" or field.default_factory or isinstance(field.default, BaseModel) or field.default in (None, ()):
+    if field.default_factory or isinstance(field.default, BaseModel) or field.default in (None, ()):
         return ""
     if isinstance(field.default, frozenset):
-        return f"`[{', '.join(sorted(field.default))}]`"
+        return f"default `[{', '.join(sorted(field.default))}]`"
     value = to_jsonable_python(field.default)
-    return f"`{str(value).lower() if isinstance(value, bool) else value}`"
+    return f"default `{str(value).lower() if isinstance(value, bool) else value}`"

@@ -12,7 +12,7 @@ from fallback_ladder.rungs.config.json_schema import json_schema
 from support.tools import ROOT
 
 from .files import VERSION_1, ladder, read, refusal
-from .reference import sections, tabulated, with_tables
+from .reference import listed, sections, with_lists
 
 SCHEMA, PAGE = ROOT / "docs" / "ladder.schema.json", ROOT / "docs" / "ladder-file.md"
 STALE = "is out of date; run: UPDATE=1 uv run pytest tests/config/test_reference.py"
@@ -25,15 +25,15 @@ def editor():
     return Draft202012Validator(schema)
 
 
-def test_the_committed_schema_and_tables_are_current():
-    for path, text in {SCHEMA: f"{json_schema()}\n", PAGE: with_tables(PAGE.read_text())}.items():
+def test_the_committed_schema_and_lists_are_current():
+    for path, text in {SCHEMA: f"{json_schema()}\n", PAGE: with_lists(PAGE.read_text())}.items():
         if os.environ.get("UPDATE"):
             path.write_text(text)
         assert path.read_text() == text, f"{path.name} {STALE}"
 
 
-def test_every_section_has_a_table():
-    assert set(sections()) <= tabulated(PAGE.read_text())
+def test_every_section_is_listed():
+    assert set(sections()) <= listed(PAGE.read_text())
 
 
 def test_the_pages_whole_examples_are_valid(editor):
