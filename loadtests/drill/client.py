@@ -87,7 +87,9 @@ class Clients:
         if outcome.ending is not Ending.ANSWERED:
             began = outcome.ending is Ending.BROKEN and received.content and label.first_rung in self._servers.by_rung
             begun_on = fleet[label.first_rung] if began and label.first_rung else None
-            outcome.had_room = had_room(self._servers.states(), turn, fleet.ladder.policy, begun_on)
+            outcome.had_room = had_room(
+                self._servers.states(), turn, fleet.ladder.policy, begun_on, label.reasons or {}
+            )
 
 
 async def _read(response: aiohttp.ClientResponse, received: Received) -> None:

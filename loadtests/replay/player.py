@@ -1,7 +1,7 @@
 """What every way of routing has in common: requests arrive, run on servers and end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 
 from fallback_ladder.loadtests.plan.fleet import Fleet, StandIn
@@ -152,9 +152,9 @@ class Player(ABC):
         self.answer(call, self._cache.name)
         return True
 
-    def fail(self, call: Call, why: str) -> None:
+    def fail(self, call: Call, why: str, reasons: Mapping[str, str] | None = None) -> None:
         states = (server.state() for servers in self.servers.values() for server in servers)
-        call.outcome.had_room = had_room(states, call.request, self.policy, call.begun_on)
+        call.outcome.had_room = had_room(states, call.request, self.policy, call.begun_on, reasons or {})
         call.outcome.problem = f"{'broken stream' if call.begun_on else 'refused'}: {why}"
         self._end(call, Ending.BROKEN if call.begun_on else Ending.REFUSED)
 

@@ -192,7 +192,7 @@ class Walk:
         self.go_on(rung, endpoint, flight, Kind.TOO_LONG if server.accepts else Kind.REFUSED, has_advanced=False)
 
     def _fail(self, why: str) -> None:
-        self.router.fail(self.call, why)
+        self.router.fail(self.call, why, self.search.placement.reasons)
         self.search.close(self.clock.now)
 
 

@@ -1,12 +1,13 @@
 """Whether a failure could have been avoided, by the simulated servers' own state rather than the router's view."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fallback_ladder.loadtests.plan.fleet import StandIn
 from fallback_ladder.loadtests.plan.traffic import Request
 from fallback_ladder.loadtests.sim.engine import Engine
 from fallback_ladder.loadtests.sim.faults import Condition, State
+from fallback_ladder.router.core.need import Reason
 from fallback_ladder.rungs.config import Policy
 
 NOTICE_SECONDS = 2.0  # beyond one probe interval, for a router to learn that a server is back
@@ -33,11 +34,19 @@ def accepts(stand_in: StandIn, request: Request, policy: Policy, begun_on: Stand
     return policy.resume == "any" or begun_on.origin.is_same_as(stand_in.origin)
 
 
-def had_room(servers: Iterable[ServerState], request: Request, policy: Policy, begun_on: StandIn | None) -> bool:
-    """`servers` come best first."""
+def had_room(
+    servers: Iterable[ServerState],
+    request: Request,
+    policy: Policy,
+    begun_on: StandIn | None,
+    reasons: Mapping[str, str],
+) -> bool:
+    """`servers` come best first. `reasons` are the router's, and say which rungs the request was not allowed."""
     best = None
     for stand_in, engine, condition, unchanged_seconds in servers:
         if condition.state is not State.UP or not accepts(stand_in, request, policy, begun_on):
+            continue
+        if reasons.get(stand_in.name) in (Reason.SKIPPED, Reason.OVER_BUDGET):
             continue
         best = best or stand_in
         is_held = stand_in is not best and stand_in.rung.overflow_after_seconds > policy.max_wait_seconds

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from fallback_ladder.cli import app
 from fallback_ladder.loadtests.plan.plan import Subject
 from fallback_ladder.loadtests.traces.plan import Traces, plan_traces
 from fallback_ladder.rungs.config import ConfigError, Source
+from support.tools import ROOT
 
 from .logs import FORMAT_1, refused, request, time_at, write
 
@@ -80,5 +83,14 @@ def test_what_losing_the_top_rung_would_have_cost(tmp_path, limit, paid_for):
     options += ["--availability", outage, "--startup-seconds", "0"]
     ladder, alone, _ = json.loads(CliRunner().invoke(app, ["replay", *options, "--json"]).stdout)["runs"]
     assert ladder["tenants"]["web"]["unanswered"] == 10 - paid_for and ladder["tenants"]["batch"]["unanswered"] == 10
+    assert ladder["failed_with_room"] == 0  # the hosted rung had room, but not for them
     assert (ladder["spend"], alone["spend"]) == pytest.approx((103 + 0.2 * paid_for, 103))
     assert f"{103 + 0.2 * paid_for:.2f}" in CliRunner().invoke(app, ["replay", *options]).stdout
+
+
+def test_the_manuals_question_runs(monkeypatch):
+    monkeypatch.chdir(FORMAT_1.parent / "what-if")
+    (command,) = re.findall(r"^\$ ladder (replay .*)", (ROOT / "docs/cost.md").read_text(), re.MULTILINE)
+    result = json.loads(CliRunner().invoke(app, [*shlex.split(command), "--hours", "0.01", "--json"]).stdout)
+    one, three = result["runs"][:2]
+    assert set(one["tenants"]) == {"web", "batch"} and three["spend"] - one["spend"] == pytest.approx(2 * 4 * 0.01)
