@@ -37,7 +37,7 @@ def mistakes(settings: Settings) -> Iterator[Finding]:
                 message = f"`{source}` has `task: {task}`, and this ladder has `task: {ladder.task}`"
                 yield here, message, "give both ladders one task, or give this rung servers of its own"
             else:
-                for field in sorted(rung.model_fields_set - OWN_FIELDS):
+                for field in sorted(rung.model_fields_set - OWN_FIELDS.intersection(type(rungs[source]).model_fields)):
                     message = f"comes from `{source}`, since these are the same servers"
                     yield (*path, field), message, "set it there; or delete `same_as`, if these are other servers"
 

@@ -79,3 +79,9 @@ def test_a_repeated_rung_gets_a_warning():
     assert not warnings(ladders(a=H100, b=H100.replace("model: m", "model: other")))
     assert not warnings(ladders(a=H100, b="{name: h100, same_as: a/h100}"))
     assert not warnings(ladders(a="{name: cpu, kind: local}", b="{name: cpu, kind: local}"))
+
+
+def test_a_local_model_takes_no_body_rules_through_same_as():
+    assert "body: comes from" in str(
+        refusal(ladders(a="{name: x, kind: local}", b="{name: y, same_as: a/x, body: {}}"))
+    )
