@@ -22,6 +22,7 @@ from fallback_ladder.loadtests.bench.proxies import CPU_MODEL, llama_server
 from fallback_ladder.loadtests.bench.rig import Rig, rig
 from fallback_ladder.loadtests.bench.savings import savings
 from fallback_ladder.loadtests.bench.soak import soak
+from fallback_ladder.loadtests.bench.strain import strain
 from fallback_ladder.models import ModelError, ModelSpec, prepare
 
 
@@ -35,6 +36,7 @@ class Part(StrEnum):
     CACHE = "cache"
     PROBES = "probes"
     APIS = "apis"
+    STRAIN = "strain"
     CPU = "cpu"
     SOAK = "soak"
 
@@ -47,6 +49,7 @@ _MEASURES = {
     Part.GROWTH: scaling.growth,
     Part.CACHE: scaling.cache_size,
     Part.PROBES: scaling.probing,
+    Part.STRAIN: strain,
     Part.APIS: other_apis,
 }
 

@@ -25,6 +25,7 @@ from fallback_ladder.rungs.protocols.base import InvalidRequest
 
 UPLOAD_SECONDS = 300.0
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
+_ENDING = ClientLeft()
 
 log = logging.getLogger(__name__)
 
@@ -173,7 +174,9 @@ class Handler:
         return StreamWalk(live, request, terms, stream, self.open)
 
     async def _fail(self, opened: OpenRequest, error: Exception) -> None:
-        opened.client.dismissal = error  # so that no later dismissal cancels this task while it sends the error
+        # With a dismissal set, no other can cancel this task while it sends the error. It is not the error itself,
+        # whose traceback would form a cycle that keeps the request's body in memory until the next garbage collection.
+        opened.client.dismissal = _ENDING
         if isinstance(error, ClientLeft):
             return
         if not isinstance(error, ApiError):

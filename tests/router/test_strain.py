@@ -1,6 +1,7 @@
 """The router's own limits: memory for bodies, a long queue, many changes at once, and a loop that stalls."""
 
 import asyncio
+import gc
 
 import openai
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from fallback_ladder.router import replica
 from fallback_ladder.router.core import queue
 from fallback_ladder.router.http import body
+from fallback_ladder.router.http.client import Client
 from fallback_ladder.router.request.attempt import Attempt
 from support.backend import TEXT, Call
 from support.router import until
@@ -24,6 +26,24 @@ async def test_open_bodies_share_a_budget_and_small_requests_go_on(serve, a, mon
     gate.set()
     assert [seen.text for seen in await asyncio.gather(*held)] == [TEXT] * 4
     await until(lambda: router.replica.handler.budget.used == 0)
+
+
+async def test_a_refused_body_is_freed_without_the_garbage_collector(serve, a, monkeypatch):
+    def clients():
+        return sum(type(one) is Client for one in gc.get_objects())
+
+    monkeypatch.setattr(body, "BUDGET_BYTES", 2**20)
+    router = await serve({"a": a})
+    gc.collect()
+    gc.disable()
+    try:
+        before = clients()
+        async with router.post("x" * 2**19) as response:
+            assert response.status == 503
+        await router.logged("request")
+        assert clients() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("emoji", ["🪜", r"\ud83e\ude9c"])
