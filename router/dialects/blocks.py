@@ -123,9 +123,11 @@ class BlockDialect(Dialect, ABC):
         self._has_begun = True
         return self._opening()
 
-    def _ladder(self) -> dict[str, Any]:
+    def _ladder(self, usage: Any) -> dict[str, Any]:
+        """These APIs have no place in their own usage to say that it is estimated."""
         ignored = ",".join(dict.fromkeys(self._ignored_tools))
-        return self._label | ({"ignored_tools": ignored} if ignored else {})
+        notes = {"ignored_tools": ignored, "estimated": dig(usage, "estimated") is True}
+        return self._label | {name: value for name, value in notes.items() if value}
 
     def _take(self, delta: dict[str, Any], choice: dict[str, Any]) -> None:
         if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):

@@ -48,8 +48,9 @@ class Messages(BlockDialect):
         return self._begin() + event("ping")
 
     def closing(self, usage_chunk: dict[str, Any] | None) -> bytes:
-        usage = _usage(Tokens.of(dig(usage_chunk, "usage")))
-        return event("message_delta", delta=self._stop(), usage=usage, ladder=self._ladder()) + event("message_stop")
+        usage = dig(usage_chunk, "usage")
+        ending = event("message_delta", delta=self._stop(), usage=_usage(Tokens.of(usage)), ladder=self._ladder(usage))
+        return ending + event("message_stop")
 
     def error_body(self, error: ApiError) -> dict[str, Any]:
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
@@ -65,7 +66,7 @@ class Messages(BlockDialect):
 
     def _whole(self, usage: Any) -> dict[str, Any]:
         content = [self._content(block) for block in self._blocks]
-        return self._message(content, usage) | self._stop() | {"ladder": self._ladder()}
+        return self._message(content, usage) | self._stop() | {"ladder": self._ladder(usage)}
 
     def _opening(self) -> bytes:
         return event("message_start", message=self._message([], None))

@@ -62,7 +62,7 @@ class Responses(BlockDialect):
         return self._response("incomplete" if reason else "completed", items) | {
             "incomplete_details": {"reason": reason} if reason else None,
             "usage": _usage(Tokens.of(usage)) if usage else None,
-            "ladder": self._ladder(),
+            "ladder": self._ladder(usage),
         }
 
     def _opening(self) -> bytes:

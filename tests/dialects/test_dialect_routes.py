@@ -55,6 +55,7 @@ async def test_a_broken_stream_is_continued_in_the_same_block(serve, a, b, api):
     answer = await api.ask(await serve({"a": a, "b": b}), stream=True)
     assert (answer.blocks, answer.stop, output_tokens(answer)) == ([("text", TEXT)], api.stopped, 20)
     assert (answer.body["ladder"]["rung"], answer.body["ladder"]["resumed_from"]) == ("b", "a")
+    assert answer.body["ladder"]["estimated"], "the first server kept no running count"
 
 
 async def test_a_stream_that_cannot_be_continued_makes_each_sdk_raise(serve, a):
