@@ -9,9 +9,10 @@ from fallback_ladder.router.core import priority
 from fallback_ladder.router.core.capacity import Capacity, Share
 from fallback_ladder.router.core.ladder import Ladders
 from fallback_ladder.router.core.occupancy import CONTESTED_SECONDS, WANTED_SECONDS
-from fallback_ladder.router.core.tenants import Account, Priority, Tenant, Tenants
+from fallback_ladder.router.core.tenants import Account, Priority, Tenants
 
 AccountName = tuple[str, str, Priority, str]  # ladder, tenant, priority, rung
+_LEAST_RATE = 0.01  # tokens a second that are worth reporting
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,10 @@ def counts_of(ladders: Ladders, now: float) -> TenantCounts:
     names = {
         account: (*name, rung) for name, claim in tenants.claims.items() for rung, account in claim.accounts.items()
     }
-    counts.rates.update({name: account.rate(now) for account, name in names.items()})
+    counts.rates.update({name: rate for account, name in names.items() if (rate := account.rate(now)) >= _LEAST_RATE})
     for name, tenant in tenants.by_name.items():
-        counts.admitted[name], counts.held_back[name] = tenant.admitted, tenant.held_back
+        if tenant.admitted or tenant.held_back:
+            counts.admitted[name], counts.held_back[name] = tenant.admitted, tenant.held_back
     for url, capacity in ladders.capacities.items():
         occupancy = capacity.occupancy
         if wanted := [names[account] for account in occupancy.wanted_here(now) if account in names]:
@@ -49,7 +51,7 @@ def counts_of(ladders: Ladders, now: float) -> TenantCounts:
 def use_counts(ladders: Ladders, others: Sequence[TenantCounts], now: float) -> None:
     """`others` are the latest from every other replica."""
     tenants = ladders.tenants
-    if not (tenants.claims or any(other.rates for other in others)):
+    if not (tenants.is_in_use or any(other.rates for other in others)):
         return
     for claim in tenants.claims.values():
         for own in claim.accounts.values():
@@ -62,7 +64,9 @@ def use_counts(ladders: Ladders, others: Sequence[TenantCounts], now: float) -> 
             if account := _account(tenants, name):
                 account.elsewhere += rate
     for tenant in tenants.by_name.values():
-        tenant.allowance = _allowance(tenant, ladders.share, admitted[tenant.name], held_back[tenant.name])
+        if limit := tenant.max_concurrency:
+            wanted_elsewhere = held_back[tenant.name] if others or ladders.share.replicas == 1 else limit  # unknown
+            tenant.allowance = _allowance(limit, ladders.share, admitted[tenant.name], wanted_elsewhere)
     for url, capacity in ladders.capacities.items():
         wanted = {name for other in others for name in other.wanted.get(url, ())}
         capacity.occupancy.wanted_elsewhere = [account for name in wanted if (account := _account(tenants, name))]
@@ -77,10 +81,8 @@ def _account(tenants: Tenants, name: AccountName) -> Account | None:
     return claim.account(name[3]) if claim else None
 
 
-def _allowance(tenant: Tenant, share: Share, admitted: int, held_back: int) -> float:
-    """All that the other replicas do not use or wait for. If they want too much, it is an equal part as that frees."""
-    if (limit := tenant.max_concurrency) is None:
-        return math.inf
+def _allowance(limit: int, share: Share, admitted: int, held_back: int) -> int:
+    """All that the other replicas do not use or wait for. If they want more than that, an equal part."""
     return min(limit - admitted, max(share.of(limit, 0), limit - admitted - held_back))
 
 

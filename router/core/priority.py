@@ -94,6 +94,7 @@ def enter(endpoint: Endpoint, flight: Flight, occupant: Occupant, displaces: boo
     capacity, occupancy = endpoint.capacity, endpoint.capacity.occupancy
     capacity.occupants[flight] = occupant
     occupancy.held[occupant.account] += 1
+    occupant.account.claim.in_flight += 1
     occupancy.wanted_at.pop(occupant.account, None)
     if occupant.account.claim.priority is Priority.LOW:
         capacity.low[flight] = occupant
@@ -108,6 +109,7 @@ def leave(capacity: Capacity, flight: Flight) -> None:
     occupancy, occupant = capacity.occupancy, capacity.occupants.pop(flight)
     capacity.low.pop(flight, None)
     occupancy.yielding -= occupant.is_yielding
+    occupant.account.claim.in_flight -= 1
     occupancy.held[occupant.account] -= 1
     if not occupancy.held[occupant.account]:
         del occupancy.held[occupant.account]

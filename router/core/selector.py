@@ -14,6 +14,7 @@ from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.ladder import LadderState, RungState
 from fallback_ladder.router.core.need import Need, Reason
 from fallback_ladder.router.core.tenants import Priority
+from fallback_ladder.rungs.config import LocalRung
 
 # A conversation leaves its endpoint when that holds more than this many times the idlest one's load, plus the slack.
 BUSIER_FACTOR, BUSIER_SLACK = 1.25, 4
@@ -82,7 +83,8 @@ def may_return(ladder: LadderState, need: Need) -> bool:
     for rung in ladder.rungs:
         if rung.config.enabled and _exclusion(rung, need) in (None, Reason.DRAINING):
             out = [one for one in rung.endpoints if rung.drained or one.state in (State.DOWN, State.DRAINING)]
-            if not rung.endpoints or any(not endpoint.misfit(need) for endpoint in out):
+            is_awaited = not rung.endpoints and (isinstance(rung.config, LocalRung) or rung.config.discover)
+            if is_awaited or any(not endpoint.misfit(need) for endpoint in out):
                 return True
     return False
 

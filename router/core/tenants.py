@@ -44,6 +44,7 @@ class Claim:
     ladder: str
     tenant: Tenant
     priority: Priority
+    in_flight: int = 0
     accounts: dict[str, "Account"] = field(default_factory=dict)  # by rung
 
     def account(self, rung: str) -> "Account":
@@ -100,7 +101,8 @@ class Tenants:
     def __init__(self) -> None:
         self.by_name: dict[str, Tenant] = {}
         self.claims: dict[tuple[str, str, Priority], Claim] = {}  # by ladder, tenant and priority
-        self.is_configured = self.is_in_use = False
+        self.keys: list[Key] = []  # all of the file's, if any has one of the settings
+        self.is_in_use = False
         self._settings: Settings | None = None
 
     def configure(self, settings: Settings) -> None:
@@ -108,27 +110,27 @@ class Tenants:
         if settings is self._settings:
             return
         self._settings, earlier, self.by_name = settings, self.by_name, {}
-        self.is_configured = any(key.has_sharing_settings for key in settings.keys)
-        for key in settings.keys if self.is_configured else ():
+        self.keys = settings.keys if any(key.has_sharing_settings for key in settings.keys) else []
+        for key in self.keys:
             tenant = self.by_name[key.name] = earlier.get(key.name) or Tenant(key.name)
             if key.max_concurrency != tenant.max_concurrency:
                 tenant.allowance = key.max_concurrency or math.inf
             tenant.share, tenant.max_concurrency = key.share, key.max_concurrency
-        if not self.is_configured:
+        if not self.keys:
             self.by_name[EVERYONE] = earlier.get(EVERYONE) or Tenant(EVERYONE)
         self.claims = {
             name: claim
             for name, claim in self.claims.items()
             if name[0] in settings.ladders and name[1] in self.by_name
         }
-        self.is_in_use = self.is_configured or bool(self.claims)
+        self.is_in_use = bool(self.keys or self.claims)
 
     def claim_for(self, ladder: str, key: Key | None, asked: Priority | None = None) -> Claim | None:
         """`asked` is the request's own priority, which can only lower its key's."""
         if not self.is_in_use and asked is not Priority.LOW:
             return None
         priority = PRIORITIES[key.priority] if key else Priority.NORMAL
-        tenant = key.name if key and self.is_configured else EVERYONE
+        tenant = key.name if key and self.keys else EVERYONE
         return self.claim(ladder, tenant, priority if asked is None else max(priority, asked))
 
     def claim(self, ladder: str, tenant: str, priority: Priority) -> Claim | None:

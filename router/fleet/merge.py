@@ -8,6 +8,8 @@ from fallback_ladder.router.live.drains import Drain
 from fallback_ladder.router.observe.history import History
 from fallback_ladder.router.observe.view import Json
 
+_LOADS = ("in_flight", "waiting")
+
 
 def merge_status(
     reports: Sequence[Report], alerts: Collection[str], drains: Iterable[Drain], history: History, now: float
@@ -19,6 +21,7 @@ def merge_status(
             "alert": name in alerts,
             "waiting": sum(view["waiting"] for view in views),
             "rungs": [_merge_rung(rung, views) for rung in ladder["rungs"]],
+            "tenants": _merge_tenants(ladder["tenants"], views),
         }
         history.annotate(name, ladders[name], now)
     refusals = (report.config["refused"] for report in reports if report.config["refused"])
@@ -44,3 +47,10 @@ def _merge_rung(rung: Json, views: list[Json]) -> Json:
         "demand": sum(copy["demand"] for copy in copies),
         "endpoints": [endpoint | {"in_flight": held[endpoint["url"]]} for endpoint in rung["endpoints"]],
     }
+
+
+def _merge_tenants(tenants: list[Json], views: list[Json]) -> list[Json]:
+    loads: Counter[tuple[str, str]] = Counter()
+    for copy in (tenant for view in views for tenant in view["tenants"]):
+        loads.update({(copy["name"], load): copy[load] for load in _LOADS})
+    return [tenant | {load: loads[tenant["name"], load] for load in _LOADS} for tenant in tenants]

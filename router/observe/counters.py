@@ -4,13 +4,14 @@ from bisect import bisect_left
 from collections import defaultdict
 from typing import Any
 
-from fallback_ladder.router.request.record import ANONYMOUS, NONE, Outcome, Record
+from fallback_ladder.router.request.record import ANONYMOUS, NONE, YIELDED, Outcome, Record
 from fallback_ladder.rungs.config import ModelRung, Settings
 
 # A series is its kind, then the ladder and the rung, then its other labels.
 Series = tuple[Any, ...]
 Counts = dict[Series, float]
 REQUESTS, TOKENS, PASSED, TRANSITIONS = "requests", "tokens", "passed", "transitions"
+YIELDS = "yields"
 FIRST_TOKENS, FIRST_TOKEN_SECONDS = "first_tokens", "first_token_seconds"
 COST, BY_THE_TOKEN, BY_THE_HOUR = "cost", "tokens", "hours"
 STALLED: Series = ("stalled", NONE, NONE)  # seconds, of no ladder or rung
@@ -32,6 +33,8 @@ class Counters:
             if attempt.prompt_tokens or attempt.completion_tokens:
                 counts[TOKENS, ladder, attempt.rung, tenant, "prompt"] += attempt.prompt_tokens
                 counts[TOKENS, ladder, attempt.rung, tenant, "completion"] += attempt.completion_tokens
+            if attempt.failure == YIELDED:
+                counts[YIELDS, ladder, attempt.rung, tenant] += 1
             if attempt.cost:
                 counts[COST, ladder, attempt.rung, tenant, BY_THE_TOKEN] += attempt.cost
         if record.first_token:

@@ -12,6 +12,7 @@ RECENT_STEPS = 12  # for shares and times to first token
 _EVENTS_KEPT = 200
 _UNANSWERED = (Outcome.REFUSED, Outcome.BROKEN)
 _UNCOUNTED = (Outcome.REJECTED, Outcome.CANCELLED)
+_OF_TENANTS = ("answered", "unanswered", counters.TOKENS, counters.YIELDS)
 
 
 class History:
@@ -22,13 +23,20 @@ class History:
     def add(self, series: Series, amount: float, now: float) -> None:
         kind, ladder, rung = series[:3]
         if kind == counters.REQUESTS and series[4] not in _UNCOUNTED:
-            rung = NONE if series[4] in _UNANSWERED else rung
-        elif kind not in (counters.FIRST_TOKENS, counters.FIRST_TOKEN_SECONDS):
-            return
+            is_unanswered = series[4] in _UNANSWERED
+            self._add((kind, ladder, NONE if is_unanswered else rung), amount, now)
+            self._add(("unanswered" if is_unanswered else "answered", ladder, series[3]), amount, now)
+        elif kind in (counters.FIRST_TOKENS, counters.FIRST_TOKEN_SECONDS):
+            self._add((kind, ladder, rung), amount, now)
+        elif kind in _OF_TENANTS:
+            self._add((kind, ladder, series[3]), amount, now)
+
+    def _add(self, key: tuple[str, str, str], amount: float, now: float) -> None:
+        """The key is what is counted, the ladder, and a rung or a tenant."""
         if (step := int(now // STEP_SECONDS)) not in self._steps:
             self._steps = {at: counts for at, counts in self._steps.items() if at > step - STEPS}
             self._steps[step] = defaultdict(float)
-        self._steps[step][kind, ladder, rung] += amount
+        self._steps[step][key] += amount
 
     def annotate(self, name: str, ladder: Json, now: float) -> None:
         last = int(now // STEP_SECONDS)
@@ -48,6 +56,8 @@ class History:
                 recent(kind, rung["name"]) for kind in (counters.FIRST_TOKENS, counters.FIRST_TOKEN_SECONDS)
             )
             rung["first_token_seconds"] = round(seconds / streams, 4) if streams else None
+        for tenant in ladder["tenants"]:
+            tenant["last_minute"] = {kind: int(recent(kind, tenant["name"])) for kind in _OF_TENANTS}
         ladder["traffic"] = {
             "step_seconds": STEP_SECONDS,
             "until": (last + 1) * STEP_SECONDS,

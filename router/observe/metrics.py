@@ -16,6 +16,7 @@ _COUNTERS = {
     counters.REQUESTS: ("Requests, by how they ended.", ("tenant", "outcome")),
     counters.TOKENS: ("Tokens that model rungs read and wrote.", ("tenant", "kind")),
     counters.COST: ("What model rungs have cost, in the currency of their `price`.", ("tenant", "kind")),
+    counters.YIELDS: ("Places that `low` requests gave up to a better priority.", ("tenant",)),
     counters.PASSED: ("Requests that passed a rung by.", ("reason",)),
     counters.TRANSITIONS: ("Changes of a rung's state.", ("to",)),
 }
@@ -23,6 +24,10 @@ _RUNG_GAUGES = {
     "up": "Whether the rung is up.",
     "in_flight": "Requests that the rung holds.",
     "demand": "Requests that the rung would hold if it took all that reach it.",
+}
+_TENANT_GAUGES = {
+    "in_flight": "The tenant's requests on servers.",
+    "waiting": "The tenant's requests that wait for room.",
 }
 
 
@@ -72,6 +77,12 @@ class _Page(Collector):
             for name, ladder in ladders.items():
                 for rung in ladder["rungs"]:
                     gauge.add_metric([name, rung["name"]], rung["state"] == "up" if field == "up" else rung[field])
+            yield gauge
+        for field, text in _TENANT_GAUGES.items():
+            gauge = GaugeMetricFamily(f"ladder_tenant_{field}", text, labels=("ladder", "tenant"))
+            for name, ladder in ladders.items():
+                for tenant in ladder["tenants"]:
+                    gauge.add_metric([name, tenant["name"]], tenant[field])
             yield gauge
         seconds = GaugeMetricFamily("ladder_degraded_seconds", "How long no good rung has been up.", labels=["ladder"])
         alert = GaugeMetricFamily("ladder_degraded_alert", "Whether the degraded alert is raised.", labels=["ladder"])

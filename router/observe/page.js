@@ -176,6 +176,22 @@ function answers(ladder, drains, now) {
       : figure("Degraded for", "–"));
 }
 
+function tenants({ tenants: all }) {
+  if (!all.length) return null;
+  const tokens = sum(all.map((tenant) => tenant.last_minute.tokens));
+  const titles = ["Tenant", "Priority", "Share", "In flight", "Waiting", "Answered", "Unanswered", "Yields", "Tokens"];
+  const row = ({ name, priority, share, in_flight, max_concurrency: limit, waiting, last_minute: recent }) => {
+    const counts = [waiting, recent.answered, recent.unanswered, recent.yields].map((number) => number.toLocaleString("en"));
+    const cells = [priority, `${share}`, load({ in_flight, limit }), ...counts, percent(tokens ? recent.tokens / tokens : null)];
+    return h("tr", {}, h("th", { scope: "row" }, name), cells.map((cell) => h("td", {}, cell)));
+  };
+  return h("div", { class: "tenants", tabindex: "0" },
+    h("table", {},
+      h("caption", {}, h("b", {}, "Tenants"), h("span", { class: "soft small" }, " The last four columns cover a minute.")),
+      h("thead", { class: "soft small" }, h("tr", {}, titles.map((title) => h("th", { scope: "col" }, title)))),
+      h("tbody", {}, all.map(row))));
+}
+
 function events(ladder) {
   const verbs = { up: "climbed to", down: "fell to" };
   const item = (event) =>
@@ -195,7 +211,7 @@ function verdict(ladder) {
 function ladderSection([name, ladder], status) {
   const drains = status.drains.filter((drain) => drain.ladder === name);
   return h("section", { "aria-label": name },
-    h("h2", {}, name, " ", verdict(ladder)), answers(ladder, drains, status.time), rungRows(ladder), events(ladder));
+    h("h2", {}, name, " ", verdict(ladder)), answers(ladder, drains, status.time), rungRows(ladder), tenants(ladder), events(ladder));
 }
 
 function notices(status) {

@@ -1,11 +1,13 @@
 """The ladders as one replica sees them, in the shape of the status JSON."""
 
+from collections import Counter
 from typing import Any
 
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.ladder import RungState
 from fallback_ladder.router.core.need import Need
+from fallback_ladder.router.core.tenants import Tenants
 from fallback_ladder.router.live.directory import Directory
 from fallback_ladder.router.live.drains import BY_OPERATOR, shown_url
 from fallback_ladder.router.live.ladder import LiveLadder
@@ -20,7 +22,25 @@ _DISABLED = "disabled in the ladder file"
 
 def view_ladders(registry: Registry) -> Json:
     now = registry.clock.now()
-    return {name: _ladder(live, registry.directory, now) for name, live in registry.live.items()}
+    return {
+        name: _ladder(live, registry.directory, now) | {"tenants": _tenants(live, registry.ladders.tenants)}
+        for name, live in registry.live.items()
+    }
+
+
+def _tenants(live: LiveLadder, tenants: Tenants) -> list[Json]:
+    """Empty unless a key has a priority, a share or a limit."""
+    name, held, waiting = live.ladder.name, Counter[str](), Counter[str]()
+    for claim in tenants.claims.values():
+        if claim.ladder == name:
+            held[claim.tenant.name] += claim.in_flight
+            waiting[claim.tenant.name] += live.queue.waiting(claim)
+    return [
+        key.model_dump(include={"name", "priority", "share", "max_concurrency"})
+        | {"in_flight": held[key.name], "waiting": waiting[key.name]}
+        for key in tenants.keys
+        if key.ladders is None or name in key.ladders
+    ]
 
 
 def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:

@@ -35,8 +35,10 @@ version: 1
 about: The top rung spills, every server vanishes, and they return.
 seconds: 12
 traffic: {prompt_tokens: 20, answer_tokens: 8, prompts: 6}
+tenants: {batch: {priority: low, max_wait_seconds: 5, traffic: {answer_tokens: 40}}}
 timeline:
   - {at: 0, rate: 12}
+  - {at: 0, tenant: batch, workers: 4}
   - {at: 6.5, rung: all, fault: vanish}
   - {at: 8, burst: 5, prompt_tokens: 90}  # prompts that the cache has not seen
   - {at: 9.5, rung: all, fault: return}

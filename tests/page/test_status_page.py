@@ -186,3 +186,14 @@ async def test_another_origins_page_cannot_drain_a_router_that_has_no_keys(page,
             assert [drain["rung"] for drain in (await stage.status())["drains"]] == ["cached"]
     finally:
         await site.close()
+
+
+async def test_it_shows_tenants_once_keys_have_priorities(page, tmp_path):
+    keys = [KEYS[0], KEYS[1] | {"name": MARKUP, "priority": "high", "share": 3, "max_concurrency": 8}]
+    async with staged(tmp_path, keys=keys) as stage:
+        await stage.ask()
+        await page.goto(stage.url)
+        await page.fill("#key", ADMIN_KEY)
+        await page.keyboard.press("Enter")
+        cells = page.locator(".tenants tbody tr").last.locator("th, td")
+        await expect(cells).to_have_text([MARKUP, "high", "3", "0 of 8", "0", "1", "0", "0", "100%"])

@@ -5,8 +5,11 @@ import asyncio
 import openai
 import pytest
 
-from support.backend import TEXT, Call
-from support.router import until
+from fallback_ladder.cli.status_text import draw
+from fallback_ladder.router.fleet.board import Board
+from support.backend import TEXT, Call, failing
+from support.router import ladder_file, until
+from support.stage import save
 
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
 CALL = {"index": 0, "id": "call_1", "type": "function", "function": {"name": "look_up", "arguments": "{"}}
@@ -166,6 +169,14 @@ async def test_a_key_with_its_own_wait_outlasts_an_outage_with_a_broken_stream_t
     assert [(await each).text for each in (broken, fresh)] == [TEXT, TEXT]
 
 
+async def test_it_does_not_wait_for_a_rung_that_cannot_return_or_for_a_server_that_is_well(serve, a):
+    rungs = {"unset": {"url": []}, "off": {"url": a, "enabled": False}, "a": a}
+    router = await serve(rungs, {"probe_timeout_seconds": 1}, **keys(batch={"max_wait_seconds": 600}))
+    a.script = failing(500)
+    with pytest.raises(openai.InternalServerError, match="a=failed"):
+        await asyncio.wait_for(router.ask(key="batch"), 30)
+
+
 async def test_a_better_priority_gets_the_next_slot_before_it_goes_lower(serve, a, b):
     router = await serve({"a": one_slot(a, max_queue_seconds=30), "b": b}, **keys())
     gate = a.hold()
@@ -175,3 +186,49 @@ async def test_a_better_priority_gets_the_next_slot_before_it_goes_lower(serve, 
     await router.until_waiting(1)
     gate.set()
     assert ((await normal).label["rung"], (await web).rung) == ("a", "a")
+
+
+async def test_status_and_metrics_show_each_tenant(serve, a):
+    router = await serve(
+        {"a": one_slot(a)}, **keys(web={"priority": "high", "max_concurrency": 8}, batch={"priority": "low"})
+    )
+    gate = a.hold()
+    answers = [await router.begin(key=tenant) for tenant in ("batch", "web")]
+    await router.until_waiting(1)
+    assert await router.metric("ladder_tenant_waiting", tenant="batch") == 1
+    assert await router.metric("ladder_tenant_in_flight", tenant="web") == 1
+    gate.set()
+    await asyncio.gather(*answers)
+    await router.logged("request", 2)
+    assert await router.metric("ladder_yields_total", rung="a", tenant="batch") == 1
+    status = await router.status()
+    web, batch, _ = status["ladders"]["chat"]["tenants"]
+    assert web["last_minute"] == {"answered": 1, "unanswered": 0, "tokens": 27, "yields": 0}
+    assert (batch["name"], batch["priority"], batch["last_minute"]["yields"]) == ("batch", "low", 1)
+    lines = [" ".join(line.split()) for line in draw(status, None, "utf-8").plain.splitlines()]
+    assert any(line.startswith("web high 1 0 of 8 0 1 0 0 ") for line in lines)
+
+
+async def test_a_low_request_on_another_ladder_yields_the_server_that_they_share(serve, a, tmp_path):
+    file = ladder_file({"a": one_slot(a)}, keys=keys()["keys"])
+    file["ladders"]["bulk"] = {"rungs": [{"name": "a", "same_as": "chat/a"}]}
+    save(path := tmp_path / "shared.yaml", file)
+    router = await serve(path=path, key="ops")
+    a.hold()
+    batch = await router.begin(key="batch", model="bulk")
+    a.script = Call.answer
+    assert ((await router.ask(key="web")).text, (await batch).text) == (TEXT, TEXT)
+
+
+async def test_two_replicas_share_a_keys_limit(serve, a):
+    board = Board()
+    one, other = [await serve({"a": a}, hosting={"board": board}, **keys(batch={"max_concurrency": 1})) for _ in "12"]
+    gate = a.hold()
+    held = await one.begin(key="batch")
+    for router in (one, other):
+        await router.replica.member.exchange()
+    waiting = asyncio.ensure_future(other.ask(key="batch"))
+    status = await one.until_status(lambda status: status["ladders"]["chat"]["waiting"])
+    assert [status["ladders"]["chat"]["tenants"][0][load] for load in ("in_flight", "waiting")] == [1, 1]
+    gate.set()
+    assert [(await each).text for each in (held, waiting)] == [TEXT, TEXT] and a.most_open == 1

@@ -13,6 +13,7 @@ _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _STEPS_PER_BLOCK = 3
 _EVENTS_SHOWN = 5
 _UNANSWERED = "unanswered"
+_TENANT_COLUMNS = ("share", "in flight", "waiting", "last min: answered", "unanswered", "yields", "tokens")
 
 Line = tuple[str, str]  # the text and its style
 
@@ -23,6 +24,7 @@ def draw(status: Json, trouble: Exception | None, encoding: str) -> Text:
         lines += [("", "")] if lines else []
         lines += _headline(name, ladder)
         lines += _rungs(ladder, _BLOCKS if encoding.startswith("utf") else _ASCII_BLOCKS)
+        lines += _tenants(ladder.get("tenants", []))  # an older router sends none
         lines += _events(ladder["events"], status["time"])
     return Text("\n").join(
         Text(printable(text).rstrip().encode(encoding, "backslashreplace").decode(encoding), style)
@@ -96,6 +98,30 @@ def _details(rung: Json) -> Iterator[str]:
         for endpoint in rung["endpoints"]:
             reason = f": {endpoint['reason']}" if endpoint["reason"] else ""
             yield f"{endpoint['name'] or endpoint['url']}  {endpoint['state']}, {_load(endpoint)} in flight{reason}"
+
+
+def _tenants(tenants: list[Json]) -> Iterator[Line]:
+    if not tenants:
+        return
+    width = max(len(name) for name in ("tenant", *(tenant["name"] for tenant in tenants)))
+    tokens = sum(tenant["last_minute"]["tokens"] for tenant in tenants)
+
+    def row(name: str, priority: str, *figures: str) -> str:
+        return f"  {name:{width}}  {priority:8}" + "".join(
+            f"  {figure:>{len(title)}}" for figure, title in zip(figures, _TENANT_COLUMNS, strict=True)
+        )
+
+    yield row("tenant", "priority", *_TENANT_COLUMNS), "dim"
+    for tenant in tenants:
+        recent, load = tenant["last_minute"], _load(tenant | {"limit": tenant["max_concurrency"]})
+        counts = (
+            f"{count:,}" for count in (tenant["waiting"], recent["answered"], recent["unanswered"], recent["yields"])
+        )
+        used = _percent(recent["tokens"] / tokens if tokens else None)
+        yield (
+            row(tenant["name"], tenant["priority"], f"{tenant['share']:g}", load, *counts, used),
+            "red" if recent["unanswered"] else "",
+        )
 
 
 def _events(events: list[Json], now: float) -> Iterator[Line]:

@@ -1,0 +1,111 @@
+"""The order of the queue among tenants, and what a look at it costs."""
+
+from fallback_ladder.router.core import pooling, queue, search
+from fallback_ladder.router.core.ladder import Ladders
+from fallback_ladder.router.core.need import Need
+from fallback_ladder.router.core.queue import MAX_WAITERS, WaitQueue
+from fallback_ladder.router.core.search import Search
+from fallback_ladder.router.core.selector import place
+from fallback_ladder.rungs.config import Settings
+
+
+def settings(**tenants):
+    keys = [{"name": name, "key": name} | fields for name, fields in tenants.items()]
+    return Settings(
+        version=1, keys=keys, ladders={"chat": {"rungs": [{"name": "gpu", "url": "a", "max_concurrency": 1}]}}
+    )
+
+
+class OneSlot:
+    """`served` lists the tenants that have had the slot."""
+
+    def __init__(self, **tenants):
+        self.ladders = Ladders()
+        self.ladders.configure(settings(**tenants))
+        self.ladder, self.tenants = self.ladders.by_name["chat"], self.ladders.tenants
+        self.endpoint, self.queue = self.ladder.rungs[0].endpoints[0], WaitQueue(self.ladder)
+        self.endpoint.health.start_up()
+        self.served, self.now = [], 0
+
+    def ask(self, tenant, tokens=100):
+        claim = self.tenants.claim_for("chat", next(key for key in self.tenants.keys if key.name == tenant))
+        seeker = Search(self.ladder, self.queue, Need(tokens, 1, claim=claim))
+
+        def settle(placement):
+            seeker.accept(placement, self.now)
+            if placement.endpoint:
+                seeker.occupy(flight := self.endpoint.begin(seeker.need, self.now), lambda: False, None)
+                self.served.append(tenant)
+                self._holder = seeker, flight, tokens + 1
+
+        return seeker.wait(1e6, self.now, settle)
+
+    def finish(self, count):
+        for _ in range(count):
+            self.now += 0.5
+            seeker, flight, tokens = self._holder
+            self.endpoint.end(flight, self.now)
+            seeker.vacate(flight, tokens, self.now)
+            seeker.close(self.now)
+
+
+def test_a_better_priority_goes_first_whoever_came_first():
+    rig = OneSlot(high={"priority": "high"}, normal={}, low={"priority": "low"})
+    for tenant in ("low", "low", "normal", "high", "normal", "high"):
+        rig.ask(tenant)
+    rig.finish(5)
+    assert rig.served == ["low", "high", "high", "normal", "normal", "low"]
+
+
+def test_shares_are_of_tokens_and_not_of_requests():
+    rig = OneSlot(long={"share": 1}, short={})
+    for _ in range(200):
+        rig.ask("long", 399)
+        rig.ask("short", 99)
+    rig.finish(199)
+    assert 38 <= rig.served.count("long") <= 42
+
+
+def test_a_tenant_that_fills_the_queue_leaves_the_others_a_place_in_it():
+    rig = OneSlot(greedy={"share": 1}, modest={})
+    assert sum(rig.ask("greedy") is not None for _ in range(MAX_WAITERS + 50)) == MAX_WAITERS
+    assert rig.ask("modest")
+    rig.finish(1)
+    assert rig.served == ["greedy", "modest"]
+
+
+def test_an_arrival_and_a_free_slot_cost_as_much_with_a_long_queue_as_with_a_short_one(monkeypatch):
+    def placements(length):
+        rig, made = OneSlot(a={"share": 3}, b={"max_concurrency": 5}, c={"priority": "low"}), []
+        for number in range(length):
+            rig.ask("abc"[number % 3], 100 + number)
+        with monkeypatch.context() as patch:
+            for module in (queue, search):
+                patch.setattr(module, "place", lambda *arguments: made.append(1) or place(*arguments))
+            rig.ask("a")
+            rig.finish(1)
+        return len(made)
+
+    assert placements(900) == placements(12)
+
+
+def test_a_reload_keeps_a_keys_count_and_applies_its_new_limit():
+    rig = OneSlot(a={"max_concurrency": 1}, gone={})
+    rig.ask("a")
+    rig.ask("gone")
+    rig.ladders.configure(settings(a={"max_concurrency": 4}))
+    (tenant,) = rig.tenants.by_name.values()
+    assert (tenant.admitted, tenant.allowance) == (1, 4)
+    rig.finish(2)
+    assert (rig.served, tenant.admitted) == (["a", "gone"], 0)
+    rig.ladders.configure(settings(a={}))
+    assert not rig.tenants.is_in_use
+
+
+def test_a_replica_that_has_lost_touch_keeps_to_its_part_of_a_keys_limit():
+    rig = OneSlot(a={"max_concurrency": 12})
+    rig.ladders.share.replicas = 3
+    pooling.use_counts(rig.ladders, [pooling.TenantCounts(admitted={"a": 2}), pooling.TenantCounts()], 0)
+    assert rig.tenants.by_name["a"].allowance == 10
+    pooling.use_counts(rig.ladders, [], 1)
+    assert rig.tenants.by_name["a"].allowance == 4
