@@ -36,6 +36,15 @@ def impossible_counts(settings: Settings) -> Iterator[Finding]:
             yield (*each.path, "nodes", "count"), f"no machine has {count} of {each.nodes.accelerator}", fix
 
 
+def similar_warnings(settings: Settings) -> Iterator[Finding]:
+    for name, ladder in settings.ladders.items():
+        for index, rung in enumerate(ladder.rungs):
+            if rung.kind == "similar" and rung.enabled:
+                message = "runs in each router pod, where it downloads its model and takes 200 to 700 MB"
+                fix = "let the pods reach the model hub or mount the model, and allow for it in `deploy.router`"
+                yield ("ladders", name, "rungs", index), message, fix
+
+
 def server_warnings(settings: Settings) -> Iterator[Finding]:
     for each in _served(settings):
         if memory := MEMORY_GB.get(each.nodes.accelerator or ""):

@@ -33,6 +33,11 @@ _DEFAULTS = {
 }
 
 
+def child_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    # LLAMA_* variables are meant for some other llama.cpp, and can turn on logging of prompts.
+    return _DEFAULTS | {name: value for name, value in environment.items() if not name.startswith("LLAMA_")} | _FORCED
+
+
 class Child:
     """`reply` and `wait` belong to one thread; `end` may be called from any."""
 
@@ -40,15 +45,13 @@ class Child:
         self, task: Literal["prepare", "serve"], spec: ModelSpec, environment: Mapping[str, str], **details: object
     ) -> None:
         self._task = task
-        # LLAMA_* variables are meant for some other llama.cpp, and can turn on logging of prompts.
-        inherited = {name: value for name, value in environment.items() if not name.startswith("LLAMA_")}
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT if task == "serve" else None,
-                env=_DEFAULTS | inherited | _FORCED,
+                env=child_environment(environment),
                 start_new_session=True,  # out of reach of Ctrl-C: the parent drains first
                 errors="replace",
             )

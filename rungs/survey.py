@@ -15,7 +15,7 @@ from fallback_ladder.rungs.cache.cache import Cache
 from fallback_ladder.rungs.cache.entry import CacheError
 from fallback_ladder.rungs.cache.sqlite import default_path
 from fallback_ladder.rungs.canary import send_canary
-from fallback_ladder.rungs.config import CacheRung, Ladder, LocalRung, Rung, ServerRung, Settings
+from fallback_ladder.rungs.config import CacheRung, Ladder, LocalRung, Rung, ServerRung, Settings, SimilarRung
 from fallback_ladder.rungs.config.discover import Discover
 from fallback_ladder.rungs.config.values import shown_url
 from fallback_ladder.rungs.discovery import Found, follow
@@ -62,6 +62,8 @@ async def _check_rung(rung: Rung, name: str, ladder: Ladder, pool: Connections) 
     if isinstance(rung, LocalRung):
         found = await asyncio.to_thread(_local, rung, ladder.task)
         return [await _embedder(rung, found, pool) if ladder.task == "embed" and found.verdict == "ok" else found]
+    if isinstance(rung, SimilarRung):
+        return [await asyncio.to_thread(_similar, rung)]
     if isinstance(rung, CacheRung):
         return [await _cache(rung, name)]
     return [CheckResult("ok", "a fixed answer")]
@@ -147,6 +149,18 @@ def _local(rung: LocalRung, task: Task) -> CheckResult:
         )
     detail = f"llamacpp, model {rung.model}, context {context:,}{_NOT_STARTED}"
     return CheckResult("ok", detail, Description("llamacpp", rung.model, ENGINES["llamacpp"].traits, context))
+
+
+def _similar(rung: SimilarRung) -> CheckResult:
+    try:
+        path = find_prepared(ModelSpec(rung.model))
+        if path and read_header(path).task != "embed":
+            return CheckResult("failed", f"{rung.model} is not an embedding model")
+    except ModelError as error:
+        return CheckResult("failed", str(error))
+    if path is None:
+        return CheckResult("skipped", f"{rung.model} is not prepared yet; `ladder serve` will")
+    return CheckResult("ok", f"model {rung.model}, prepared but not started")
 
 
 async def _embedder(rung: LocalRung, found: CheckResult, pool: Connections) -> CheckResult:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import partial
 
-from fallback_ladder.deploy.advice import impossible_counts, server_warnings
+from fallback_ladder.deploy.advice import impossible_counts, server_warnings, similar_warnings
 from fallback_ladder.deploy.render import cache, gke, karpenter, monitoring, scaling
 from fallback_ladder.deploy.render.access import router_access, watched_namespaces
 from fallback_ladder.deploy.render.ladder_file import rewritten
@@ -48,7 +48,7 @@ def render(source: Source, options: Options) -> Rendered:
     if options.wants("router"):
         parts["router"] = _router(site, document.data, workloads)
     _note_prerequisites(site)
-    for finding in (*server_warnings(settings), *repeats(settings, renders_local=True)):
+    for finding in (*server_warnings(settings), *similar_warnings(settings), *repeats(settings, renders_local=True)):
         report.note(*finding)
     report.raise_mistakes()
     objects = [_labelled(one, site, {PART: part}) for part, members in parts.items() for one in members]

@@ -88,7 +88,7 @@ def key_of(reference: str) -> str:
 
 
 def _is_literal_secret(path: FieldPath, field: FieldPath, text: str) -> bool:
-    if (path[0], *path[2:3]) == ("keys", "key") or field == ("api_key",):
+    if (path[0], *path[2:3]) == ("keys", "key") or field in (("api_key",), ("hash_key",)):
         return not is_one_reference(text)
     literal = _REFERENCE.sub(lambda found: found["default"] or "", text).strip()
     if path[2:] == ("policy", "alert_webhook"):  # a webhook's path is its credential

@@ -137,6 +137,9 @@ class Fleet:
         urls = [url for each in self.stand_ins if isinstance(each.rung, ServerRung) for url in each.rung.url]
         if len(set(urls)) < len(urls):
             yield "Rungs that share a URL get separate stand-ins, so here they do not fall together."
+        for rung in self.ladder.rungs:
+            if rung.kind == "similar" and rung.enabled:
+                yield f"{rung.name} answers nothing here, since simulated prompts have no meaning for it to learn."
 
     def ladder_file(
         self, urls: Mapping[str, Sequence[str]], cache: Path, key: str = "unused", drill_key: str = "unused"
@@ -150,6 +153,9 @@ class Fleet:
                 rungs.append(common | {"path": str(cache), "ttl_seconds": rung.ttl_seconds})
             elif isinstance(rung, StaticRung):
                 rungs.append(common | {"text": rung.text})
+            elif rung.kind == "similar":
+                rungs.append(common | {"enabled": False})  # it stays, since a key's floor or skips may name it
+        rungs.sort(key=lambda rung: self.rung_names.index(rung["name"]))
         kept = policy.model_dump(exclude={"alert_webhook"}, exclude_none=True)
         keys = [
             {"name": name, "key": self.secret_of(name, drill_key), "admin": name == DRILL_TENANT, **fields}

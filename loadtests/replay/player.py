@@ -85,8 +85,8 @@ class Player(ABC):
         }
         self.open_calls = 0
         self._recorder = recorder
-        self._cache = fleet.cache
-        self._cached_until: dict[tuple[str | None, int], float] = {}  # by tenant and prompt
+        self._cache, self._rung_names = fleet.cache, fleet.rung_names
+        self._cached: dict[tuple[str | None, int], tuple[str, float]] = {}  # by tenant and prompt: writer and expiry
         self._numbers = count()
         self._awaited: dict[int, Callable[[Outcome], None]] = {}  # by the request's number
 
@@ -133,7 +133,10 @@ class Player(ABC):
 
     def answer(self, call: Call, rung: str, remember: bool = False) -> None:
         if remember and self._cache and call.request.prompt is not None:
-            self._cached_until[call.request.tenant, call.request.prompt] = self.clock.now + self._cache.ttl_seconds
+            key, order = (call.request.tenant, call.request.prompt), self._rung_names.index
+            writer, until = self._cached.get(key, (rung, -1))
+            if until < self.clock.now or order(rung) <= order(writer):
+                self._cached[key] = rung, self.clock.now + self._cache.ttl_seconds
         call.outcome.rung = rung
         call.outcome.calls += call.request.calls_in_turn
         if call.request.is_last_turn:
@@ -141,11 +144,13 @@ class Player(ABC):
         else:
             self.clock.after(0, self.route, Call(call.outcome, call.request.next_turn()))
 
-    def answer_from_cache(self, call: Call) -> bool:
+    def answer_from_cache(self, call: Call, writers: frozenset[str] | None = None) -> bool:
+        """`writers` are the rungs whose answers will do. None allows any."""
         tenant, prompt = call.request.tenant, call.request.prompt
         if not self._cache or prompt is None or call.begun_on:
             return False
-        if self._cached_until.get((tenant, prompt), -1) < self.clock.now:
+        writer, until = self._cached.get((tenant, prompt), ("", -1))
+        if until < self.clock.now or not (writers is None or writer in writers):
             return False
         if call.request.turn == 1:
             call.outcome.first_token = self.clock.now - call.request.at

@@ -151,11 +151,12 @@ class Walk:
 
     def seek(self) -> None:
         search, now = self.search, self.clock.now
-        if not (self.terms.claim and search.wait_for_turn(self.terms.max_wait, now, self._end_turn)):
+        is_waiting = self.terms.claim and search.wait_for_turn(self.terms.max_wait, now, self._end_turn)
+        if not is_waiting and not (self.replica.ladder.stored_above_a_model and self._answer_in_place()):
             self._note_lead(placement := search.place(now))
             if placement.endpoint or placement.is_over_limit:
                 self._settle(placement)
-            elif not search.need.is_resumed and self._answer_from_cache():
+            elif not search.need.is_resumed and self._answer_from_cache(search.need.allowed):
                 search.close(now)
             else:
                 search.wait(self.terms.max_wait, now, self._settle)
@@ -165,9 +166,21 @@ class Walk:
         if not self._has_lead:
             self._has_lead, self.call.outcome.lead = True, lead_of(self.router.servers, placement.reasons)
 
-    def _answer_from_cache(self) -> bool:
+    def _answer_in_place(self) -> bool:
+        """From a cache that stands above the model rung where the request would go."""
+        search, ladder, now = self.search, self.replica.ladder, self.clock.now
+        for rung, placement in search.stored_first(now):
+            writers = frozenset(filter(search.need.allows, ladder.above(rung)))
+            if ladder.cache and rung == ladder.cache.name and self._answer_from_cache(writers):
+                search.accept(placement, now)
+                search.close(now)
+                return True
+        return False
+
+    def _answer_from_cache(self, writers: frozenset[str] | None) -> bool:
         cache = self.replica.ladder.cache
-        return cache is not None and self.search.need.allows(cache.name) and self.router.answer_from_cache(self.call)
+        is_allowed = cache is not None and self.search.need.allows(cache.name)
+        return is_allowed and self.router.answer_from_cache(self.call, writers)
 
     def _end_turn(self, placement: Placement) -> None:
         if placement.endpoint:

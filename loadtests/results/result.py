@@ -15,6 +15,7 @@ from fallback_ladder.loadtests.results.spend import spend_of
 from fallback_ladder.loadtests.results.tally import Recorder, Tally
 from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, State
 from fallback_ladder.rungs import codec
+from fallback_ladder.rungs.config import ModelRung
 
 FORMAT_VERSION = 1
 
@@ -166,7 +167,7 @@ class Result:
     ) -> "Result":
         fleet = plan.fleet
         models = [Rung(each.name, "model", each.profile.name, each.servers, each.slots) for each in fleet.stand_ins]
-        others = [Rung(rung.name, rung.kind) for rung in fleet.ladder.rungs[len(models) :]]
+        others = [Rung(rung.name, rung.kind) for rung in fleet.ladder.rungs if not isinstance(rung, ModelRung)]
         return cls(
             kind=kind,
             title=plan.title,
@@ -175,7 +176,7 @@ class Result:
             ladder=fleet.name,
             seconds=plan.seconds,
             wall_seconds=round(wall_seconds, 3),
-            rungs=models + others,
+            rungs=sorted(models + others, key=lambda rung: fleet.rung_names.index(rung.name)),
             troubles=runs[0].troubles,
             runs=runs,
             notes=[*plan.notes, *fleet.assumptions()],

@@ -12,7 +12,15 @@ from fallback_ladder.router.core.health import Damper, Health, State
 from fallback_ladder.router.core.reference import Agreement, Reference, References, Sample, propose
 from fallback_ladder.router.core.spend import Spending
 from fallback_ladder.router.core.tenants import Tenants
-from fallback_ladder.rungs.config.schema import CacheRung, Ladder, LocalRung, ServerRung, Settings, StaticRung
+from fallback_ladder.rungs.config.schema import (
+    CacheRung,
+    Ladder,
+    LocalRung,
+    ServerRung,
+    Settings,
+    SimilarRung,
+    StaticRung,
+)
 
 DEMAND_WINDOW_SECONDS = 30.0
 SPILLS_TO_WAKE = 5  # in that window, on one replica: a burst, or ten a minute
@@ -108,9 +116,10 @@ class LadderState:
         self.config, self.policy = config, config.policy
         self.names = tuple(rung.name for rung in config.rungs)
         self.cache = next((rung for rung in config.rungs if isinstance(rung, CacheRung)), None)
+        self.similar = next((rung for rung in config.rungs if isinstance(rung, SimilarRung)), None)
         self.static = next((rung for rung in config.rungs if isinstance(rung, StaticRung)), None)
         models = {rung.name for rung in config.rungs if isinstance(rung, ServerRung | LocalRung)}
-        self.stored = tuple(rung for rung in config.rungs if isinstance(rung, CacheRung))  # they give earlier answers
+        self.stored = tuple(rung for rung in config.rungs if isinstance(rung, CacheRung | SimilarRung))
         self.stored_above_a_model = tuple(rung for rung in self.stored if not models <= self.above(rung.name))
         last_good = self.names.index(self.policy.degraded_below or self.names[0])
         self._good = frozenset(models.intersection(self.names[: last_good + 1]))

@@ -42,6 +42,9 @@ def _merge_rung(rung: Json, views: list[Json]) -> Json:
     held: Counter[str] = Counter()
     for copy in copies:
         held.update({endpoint["url"]: endpoint["in_flight"] for endpoint in copy["endpoints"]})
+    if evidence := rung.get("evidence"):  # replicas share what a `similar` rung has learned, but not their backlogs
+        own = [copy["evidence"] for copy in copies if "evidence" in copy]
+        rung = rung | {"evidence": evidence | {name: sum(one[name] for one in own) for name in ("backlog", "dropped")}}
     return rung | {
         "in_flight": sum(copy["in_flight"] for copy in copies),
         "demand": sum(copy["demand"] for copy in copies),

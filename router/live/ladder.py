@@ -8,7 +8,8 @@ from fallback_ladder.router.core.ladder import LadderState
 from fallback_ladder.router.core.queue import WaitQueue
 from fallback_ladder.router.live.prober import Prober, ProberContext
 from fallback_ladder.rungs.cache.cache import Cache
-from fallback_ladder.rungs.config import CacheRung
+from fallback_ladder.rungs.config import CacheRung, SimilarRung
+from fallback_ladder.rungs.similar.client import Similar, setup_of
 
 
 class LiveLadder:
@@ -17,9 +18,25 @@ class LiveLadder:
         self.clock, self.scrub = context.clock, context.scrub
         self.cache: Cache | None = None
         self._cache_task: asyncio.Task[None] | None = None
+        self.similar: Similar | None = None
+        self._similar_task: asyncio.Task[None] | None = None
 
-    def use_cache(self, config: CacheRung | None) -> list[asyncio.Task[None]]:
-        """Returns the tasks that are closing the earlier store, if it is another."""
+    def use_stores(self, cache: CacheRung | None, similar: SimilarRung | None) -> list[asyncio.Task[None]]:
+        """Returns the tasks that are ending, where a store or a worker has been replaced."""
+        return self._use_cache(cache) + self._use_similar(cache, similar)
+
+    def _use_similar(self, cache: CacheRung | None, rung: SimilarRung | None) -> list[asyncio.Task[None]]:
+        setup = setup_of(self.ladder.name, rung, cache) if cache and cache.enabled and rung and rung.enabled else None
+        if self.similar and setup and self.similar.adopt(setup):
+            return []
+        ending = [self._similar_task] if self._similar_task else []
+        for task in ending:
+            task.cancel()
+        self.similar = Similar(setup) if setup else None
+        self._similar_task = asyncio.create_task(self.similar.run()) if self.similar else None
+        return ending
+
+    def _use_cache(self, config: CacheRung | None) -> list[asyncio.Task[None]]:
         if self.cache and config and self.cache.is_same_store(config):
             self.cache.config = config
             return []

@@ -61,7 +61,7 @@ class Registry:
         for prober in self.probers.values():
             self._end(prober.stop())
         for live in self.live.values():
-            self._end(live.use_cache(None))
+            self._end(live.use_stores(None, None))
         await asyncio.gather(*self._ending, return_exceptions=True)
 
     def _use_found(self) -> None:
@@ -103,9 +103,9 @@ class Registry:
         for name, ladder in self.ladders.by_name.items():
             live = earlier.pop(name) if name in earlier else LiveLadder(ladder, self.probers, self._context)
             self.live[name] = live
-            self._end(live.use_cache(ladder.cache))
+            self._end(live.use_stores(ladder.cache, ladder.similar))
         for live in earlier.values():
-            self._end(live.use_cache(None))
+            self._end(live.use_stores(None, None))
         servers = {live.queue: {rung.servers for rung in live.ladder.rungs} for live in self.live.values()}
         for queue, own in servers.items():
             queue.neighbours = [other for other, theirs in servers.items() if other is not queue and own & theirs]

@@ -17,7 +17,7 @@ COST, BY_THE_TOKEN, BY_THE_HOUR = "cost", "tokens", "hours"
 STALLED: Series = ("stalled", NONE, NONE)  # seconds, of no ladder or rung
 UNSERVED = "unserved"  # of no ladder or rung, by route
 FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0)
-_ANSWERS = {"cache": Outcome.CACHED, "static": Outcome.STATIC}
+_ANSWERS = {"cache": Outcome.CACHED, "similar": Outcome.CACHED, "static": Outcome.STATIC}
 
 
 class Counters:

@@ -29,6 +29,12 @@ _TENANT_GAUGES = {
     "in_flight": "The tenant's requests on servers.",
     "waiting": "The tenant's requests that wait for room.",
 }
+_SIMILAR_GAUGES = {
+    "answerable": "The share of recent new questions that a `similar` rung could have answered.",
+    "disagreement": "The share of those answers that differed from the live one.",
+    "entries": "Earlier questions that it holds.",
+    "backlog": "Live answers that it has yet to learn from.",
+}
 
 
 def render(totals: Counts, status: Json) -> bytes:
@@ -51,6 +57,23 @@ class _Page(Collector):
         yield self._unserved()
         yield self._first_tokens()
         yield from self._gauges()
+        yield from self._similar()
+
+    def _similar(self) -> Iterator[Metric]:
+        ladders, labels = self._status["ladders"].items(), ("ladder", "rung")
+        rungs = {(name, r["name"]): r["evidence"] for name, one in ladders for r in one["rungs"] if "evidence" in r}
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
+            field: GaugeMetricFamily(f"ladder_similar_{field}", text, labels=labels)
+            for field, text in _SIMILAR_GAUGES.items()
+        }
+        dropped = "Live answers that it did not learn from, because its backlog was full."
+        families["dropped"] = CounterMetricFamily("ladder_similar_dropped", dropped, labels=labels)
+        for field, family in families.items():
+            for where, evidence in rungs.items():
+                if evidence[field] is not None:
+                    family.add_metric(where, evidence[field])
+            if family.samples:
+                yield family
 
     def _unserved(self) -> Metric:
         text = "Requests for a route that the router does not serve."

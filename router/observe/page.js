@@ -130,7 +130,7 @@ function rungRow(rung, ladder, traffic) {
   const { promotion } = rung;
   const isServing = rung.name === ladder.rung;
   const isLastGood = rung.name === ladder.degraded_below && rung !== ladder.rungs.at(-1);
-  const isModel = !["cache", "static"].includes(rung.kind);
+  const isModel = !["cache", "similar", "static"].includes(rung.kind);
   return h("li", { class: `rung ${rung.state} ${isLastGood ? "last-good" : ""}`, "data-rung": rung.name, "aria-current": isServing },
     h("div", { class: "rail" }),
     h("div", { class: "who" },

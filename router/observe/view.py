@@ -12,7 +12,7 @@ from fallback_ladder.router.live.directory import Directory
 from fallback_ladder.router.live.drains import BY_OPERATOR, shown_url
 from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.live.registry import Registry
-from fallback_ladder.rungs.config import CacheRung, Rung, ServerRung, StaticRung
+from fallback_ladder.rungs.config import CacheRung, Rung, ServerRung, SimilarRung
 from fallback_ladder.rungs.discovery import Found
 
 Json = dict[str, Any]
@@ -72,11 +72,39 @@ def _rung(config: Rung, state: State, reason: str | None) -> Json:
     return named | {"in_flight": 0, "demand": 0.0, "endpoints": []} | blank
 
 
-def _floor_rung(config: CacheRung | StaticRung, live: LiveLadder) -> Json:
+def _floor_rung(config: Rung, live: LiveLadder) -> Json:
     if not config.enabled or config.name in live.ladder.drained:
         return _rung(config, State.DRAINING, BY_OPERATOR if config.enabled else _DISABLED)
+    if isinstance(config, SimilarRung):
+        return _similar_rung(config, live)
     problem = live.cache.problem if live.cache and isinstance(config, CacheRung) else None
     return _rung(config, State.DOWN, live.scrub(problem)) if problem else _rung(config, State.UP, None)
+
+
+def _similar_rung(config: SimilarRung, live: LiveLadder) -> Json:
+    cache, similar = live.ladder.cache, live.similar
+    if similar is None or (cache and cache.name in live.ladder.drained):
+        return _rung(config, State.DRAINING, "the cache that it draws on is drained")
+    problem, measured = similar.status.problem, similar.status.measured
+    evidence = {
+        "entries": measured.entries,
+        "trials": measured.trials,
+        "answerable": measured.answerable / measured.trials if measured.trials else 0.0,
+        "disagreement": measured.disagreed / measured.answerable if measured.answerable else None,
+        "max_wrong": config.max_wrong,
+        "backlog": similar.backlog,
+        "dropped": similar.dropped,
+    }
+    if problem:
+        return _rung(config, State.DOWN, live.scrub(problem)) | {"evidence": evidence}
+    notice = (
+        f"it could answer {evidence['answerable']:.0%} of the last {measured.trials:,} new questions, "
+        f"and {evidence['disagreement']:.1%} of those answers differed from the live one"
+        if measured.answerable
+        else f"it answers nothing: {measured.trials:,} new questions are too little evidence "
+        f"that at most {config.max_wrong:.1%} of its answers would be wrong"
+    )
+    return _rung(config, State.UP, None) | {"notice": notice, "evidence": evidence}
 
 
 def _model_rung(rung: RungState, found: Found, demand: float, now: float) -> Json:

@@ -15,6 +15,7 @@ class Source(Struct, frozen=True):
     reason: str  # why each better rung was passed
     resumed_from: Sequence[str] = ()  # the rungs that wrote earlier parts
     age: float | None = None  # of a cached answer, in seconds
+    similarity: float | None = None  # of the earlier question, for a `similar` rung's answer
     cut_short: bool = False
 
     def label(self) -> dict[str, Any]:
@@ -22,6 +23,8 @@ class Source(Struct, frozen=True):
         label: dict[str, Any] = {"rung": self.rung, "degraded": self.degraded, "reason": self.reason}
         if self.resumed_from:
             label["resumed_from"] = ",".join(self.resumed_from)
+        if self.similarity is not None:
+            label |= {"similarity": self.similarity, "age": int(self.age or 0)}
         if self.cut_short:
             label["cut_short"] = True
         return label
@@ -33,6 +36,8 @@ class Source(Struct, frozen=True):
             headers.append((b"x-ladder-reason", self.reason.encode()))
         if self.age is not None:
             headers.append((b"age", b"%d" % self.age))
+        if self.similarity is not None:
+            headers.append((b"x-ladder-similarity", b"%.3f" % self.similarity))
         return headers
 
 

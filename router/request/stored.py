@@ -14,15 +14,20 @@ from fallback_ladder.router.request.terms import Terms
 from fallback_ladder.rungs.cache.entry import CacheError, cache_key, fully_decoded
 from fallback_ladder.rungs.codec import dumps
 from fallback_ladder.rungs.protocols.base import Json, Request
+from fallback_ladder.rungs.protocols.chat import CHAT
+from fallback_ladder.rungs.similar.client import Overloaded, Unavailable
+from fallback_ladder.rungs.similar.question import digest_of, is_question, text_of
 from fallback_ladder.rungs.transport.failure import Failure
 
 IN_PLACE_SECONDS = 0.1  # how long a request waits for a stored answer while a model rung below might take it
+LAST_SECONDS = 1.0  # and for `similar` once none can. The cache has a limit of its own
 _SKETCH = "ladder_reference"  # in cached vectors: a sketch of the reference that they agreed with
 
 
 class Recalled(NamedTuple):
     answer: Json
     age: float  # in seconds
+    similarity: float | None = None  # of the earlier question, if that was another
 
 
 def remember(
@@ -33,8 +38,12 @@ def remember(
         return
     if (agreement := live.ladder.agreement) and agreement.reference:
         encoded = dumps(answer | {_SKETCH: agreement.reference.sketch()})
-    if standing := _standing(live.ladder.names, *writers):
-        live.cache.remember(_key(live, request, terms), encoded or dumps(answer), *standing)
+    if not (standing := _standing(live.ladder.names, *writers)):
+        return
+    key, encoded = _key(live, request, terms), encoded or dumps(answer)
+    live.cache.remember(key, encoded, *standing)
+    if live.similar and terms.fills_similar and not any(map(live.ladder.is_degraded, writers)) and is_question(request):
+        live.similar.learn(key, terms.tenant, request.body, encoded, standing[0])
 
 
 async def recall(
@@ -43,13 +52,18 @@ async def recall(
     """This rung's answer, or why it has none. In its place above a model, it gives only what better rungs wrote."""
     ladder = live.ladder
     config = next((stored for stored in ladder.stored if stored.name == rung), None)  # the file may have changed
-    if config and (excluded := closed_to(need, config, ladder)):
+    if config is None or ladder.cache is None:
+        return Reason.SKIPPED
+    if excluded := closed_to(need, config, ladder) or closed_to(need, ladder.cache, ladder):
         return excluded
-    if config is None or terms.max_age < 0:
+    if terms.max_age < 0:
         return Reason.SKIPPED
     writers = frozenset(filter(need.allows, ladder.above(rung))) if is_in_place else need.allowed
+    seconds = IN_PLACE_SECONDS if is_in_place else None if config is ladder.cache else LAST_SECONDS
     try:
-        async with asyncio.timeout(IN_PLACE_SECONDS if is_in_place else None):
+        async with asyncio.timeout(seconds):
+            if config is not ladder.cache:
+                return await _find_similar(live, request, terms, writers, seconds or LAST_SECONDS)
             found = await _read(live, request, terms, key := _key(live, request, terms), writers)
             if not found and (body := fully_decoded(request.body)):
                 other = _key(live, replace(request, body=body), terms)
@@ -57,8 +71,25 @@ async def recall(
             return found or Reason.MISS
     except TimeoutError:
         return Reason.TIMEOUT
-    except CacheError:
+    except (CacheError, Unavailable):
         return Reason.DOWN
+    except Overloaded:
+        return Reason.FULL
+
+
+async def _find_similar(
+    live: LiveLadder, request: Request, terms: Terms, writers: frozenset[str] | None, seconds: float
+) -> Recalled | Reason:
+    if not (live.similar and is_question(request)):
+        return Reason.UNSUPPORTED
+    for match in await live.similar.find(terms.tenant, request.body, seconds):
+        found = await _read(live, request, terms, match.key, writers)
+        if found and (text := text_of(found.answer)) and digest_of(text) == match.digest:
+            # Only the text has passed the guards. Reasoning, for one, would retell the earlier question.
+            answer = CHAT.fixed_answer(text, found.answer.get("model", ""), choices=1)
+            answer["usage"] = found.answer.get("usage") or answer["usage"]
+            return Recalled(answer, found.age, match.similarity)
+    return Reason.MISS
 
 
 async def _read(

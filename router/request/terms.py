@@ -54,6 +54,7 @@ class Terms:
     trace: dict[str, str]  # headers to pass on
     allowed: frozenset[str] | None = None  # rung names; None allows all
     fills_cache: bool = True
+    fills_similar: bool = True  # if it fills the cache
     max_age: float = math.inf  # of a cached answer; below zero, none will do
     claim: Claim | None = None
     waits_for_outages: bool = False
@@ -78,6 +79,7 @@ def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | N
         lowest = min(map(ladder.names.index, floors), default=len(ladder.names))
         terms.allowed = frozenset(ladder.names[: lowest + 1]).difference(skips)
         terms.fills_cache = ladder.cache is None or ladder.cache.name not in skips
+        terms.fills_similar = ladder.similar is None or ladder.similar.name not in skips
     if wait := headers.get(b"x-ladder-max-wait"):
         terms.max_wait = min(terms.max_wait, _seconds(wait))
     if hold := headers.get(b"x-ladder-hold"):

@@ -27,8 +27,8 @@ from fallback_ladder.rungs.transport.failure import Failure, Kind
 class Walk:
     """It takes the best slot that there is and makes an attempt there. After a failure it takes the next best.
 
-    With no slot to be had, it tries the cache, then waits in the queue, then gives the static answer or a refusal.
-    A cache that stands above a model rung is also tried once in its place, before the request goes below it.
+    With no slot to be had, it tries the cache and `similar`, then waits in the queue, then gives the static answer or
+    a refusal. One of those two that stands above a model rung is also tried in its place, on the way down.
     """
 
     def __init__(self, live: LiveLadder, request: Request, terms: Terms, outbox: Outbox) -> None:
@@ -39,7 +39,7 @@ class Walk:
         self._resumed_from: Sequence[str] = ()
         self._complaints = fallbacks.Complaints()
         self._passed_floors: dict[str, Reason] = {}  # why the cache and the static rung were passed
-        self._answered_in_place: str | None = None  # by this cache, so the rungs below it were not passed
+        self._answered_in_place: str | None = None  # by this rung, so the rungs below it were not passed
 
     @property
     def reasons(self) -> Mapping[str, Reason]:
@@ -148,7 +148,7 @@ class Walk:
         self.slots.free(attempt, failure)
 
     async def _answer_in_place(self) -> bool:
-        """Try each cache that the request is about to go below, and return whether one answered."""
+        """Try each cache or `similar` rung that the request is about to go below, and return whether one answered."""
         slots, search, now = self.slots, self.slots.search, self.live.clock.now()
         for rung, placement in search.stored_first(now, search.placement if slots.attempt else None):
             if rung not in self._passed_floors and (found := await self._recall(rung, is_in_place=True)):
@@ -169,7 +169,8 @@ class Walk:
         return found
 
     async def _send_recalled(self, rung: str, found: stored.Recalled) -> None:
-        await self._send_prepared(found.answer, replace(source_of(self.live.ladder, rung, self.reasons), age=found.age))
+        source = source_of(self.live.ladder, rung, self.reasons)
+        await self._send_prepared(found.answer, replace(source, age=found.age, similarity=found.similarity))
 
     async def _without_a_slot(self) -> Attempt | Outcome:
         """A slot after all, or else the outcome, once the client has been answered in some other way."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +18,7 @@ MAX_PENDING_BYTES = 16 * 2**20  # past this, a store that cannot keep up loses n
 _BUSY_ENTRIES = 50  # with this many new entries in BATCH_SECONDS, a batch waits for more
 _MAX_BATCH_WAITS = 10
 _FULL_BATCH_BYTES = 2 * 2**20
+_PAGE_ENTRIES = 1000
 _TOO_SLOW = "the cache is too slow"
 
 
@@ -69,6 +70,18 @@ class Cache:
             if entry is None or entry.rungs[-1] not in write.yields_to:
                 entry = self._if_fresh(write.entry)
         return (entry, max(self._wall_time() - entry.stored_at, 0)) if entry else None
+
+    async def scan(self, prefix: bytes, after: float) -> AsyncIterator[Entry]:
+        """The fresh entries stored after a time whose keys have this prefix, oldest first. Raises CacheError."""
+        while (page := await self._store.page(prefix, after, _PAGE_ENTRIES)).times:
+            for key, stored in page.entries:
+                if entry := self._if_fresh(verified(key, stored)):
+                    yield entry
+            after = page.times[-1]
+
+    async def oldest(self) -> float | None:
+        """When the oldest entry was stored. Raises CacheError."""
+        return next(iter((await self._store.page(b"", 0, 1)).times), None)
 
     async def run(self) -> None:
         """Write what is pending; when nothing is, drop what has expired, which also tests the store."""

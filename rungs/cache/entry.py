@@ -32,10 +32,18 @@ class Write(NamedTuple):
     yields_to: Sequence[str]  # better rungs, whose fresh entry it must not replace
 
 
+class Page(NamedTuple):
+    entries: list[tuple[bytes, Entry]]  # with their keys
+    times: list[float]  # of the first and the last entry that were looked at; empty if there was none
+
+
 class Store(Protocol):
     """One ladder's entries. Every method but `close` raises CacheError."""
 
     async def get(self, key: bytes) -> Entry | None: ...
+
+    async def page(self, prefix: bytes, after: float, count: int) -> Page:
+        """Look at the `count` oldest entries stored after a time, and give those whose keys have this prefix."""
 
     async def put(self, writes: list[Write], expired_before: float, max_bytes: int) -> None:
         """Store these, then drop what has expired, then the oldest until the rest fits."""

@@ -10,7 +10,15 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from fallback_ladder.rungs.cache.entry import ENTRY_OVERHEAD_BYTES, FORMAT_VERSION, CacheError, Entry, Write, name_list
+from fallback_ladder.rungs.cache.entry import (
+    ENTRY_OVERHEAD_BYTES,
+    FORMAT_VERSION,
+    CacheError,
+    Entry,
+    Page,
+    Write,
+    name_list,
+)
 from fallback_ladder.rungs.config.values import shown_url
 
 _TIMEOUT_SECONDS = 2
@@ -51,6 +59,16 @@ if #ARGV > 3 then
     redis.call('EXPIRE', ages, ARGV[3])
 end
 """
+_PAGE = """
+local looked = redis.call('ZRANGEBYSCORE', KEYS[2], '(' .. ARGV[2], '+inf', 'WITHSCORES', 'LIMIT', 0, ARGV[3])
+local found = {}
+for at = 1, #looked, 2 do
+    if string.sub(looked[at], 1, #ARGV[1]) == ARGV[1] then
+        found[#found + 1] = {looked[at], redis.call('HGET', KEYS[1], looked[at])}
+    end
+end
+return {found, #looked > 0 and {looked[2], looked[#looked]} or {}}
+"""
 
 
 class _Server:
@@ -90,12 +108,13 @@ class RedisStore(_Server):
 
     async def get(self, key: bytes) -> Entry | None:
         with self._connected() as client:
-            stored = await client.hget(self._entries, key.hex())
-        if isinstance(stored, bytes):
-            with suppress(ValueError):  # a damaged entry is a miss
-                stored_at, rungs, answer = stored.split(b" ", 2)
-                return Entry(answer, rungs.decode().split(","), float(stored_at))
-        return None
+            return _entry(await client.hget(self._entries, key.hex()))
+
+    async def page(self, prefix: bytes, after: float, count: int) -> Page:
+        with self._connected() as client:
+            found, times = await client.eval(_PAGE, 2, self._entries, self._ages, prefix.hex(), after, count)
+            entries = [(bytes.fromhex(key.decode()), entry) for key, stored in found if (entry := _entry(stored))]
+        return Page(entries, [*map(float, times)])
 
     async def put(self, writes: list[Write], expired_before: float, max_bytes: int) -> None:
         lifetime = max((write.entry.stored_at for write in writes), default=expired_before) - expired_before
@@ -128,3 +147,11 @@ class RedisMap(_Server):
     async def write(self, entries: Mapping[str, str]) -> None:
         with self._connected() as client:
             await client.hset(self._key, mapping=dict(entries.items()))
+
+
+def _entry(stored: object) -> Entry | None:
+    if isinstance(stored, bytes):
+        with suppress(ValueError):  # a damaged entry is a miss
+            stored_at, rungs, answer = stored.split(b" ", 2)
+            return Entry(answer, rungs.decode().split(","), float(stored_at))
+    return None

@@ -11,7 +11,15 @@ from typing import TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
 
-from fallback_ladder.rungs.cache.entry import ENTRY_OVERHEAD_BYTES, FORMAT_VERSION, CacheError, Entry, Write, name_list
+from fallback_ladder.rungs.cache.entry import (
+    ENTRY_OVERHEAD_BYTES,
+    FORMAT_VERSION,
+    CacheError,
+    Entry,
+    Page,
+    Write,
+    name_list,
+)
 from fallback_ladder.rungs.folders import cache_folder
 
 T = TypeVar("T")
@@ -47,6 +55,14 @@ SET (stored_at, size, rungs, lowest, answer) =
     (excluded.stored_at, excluded.size, excluded.rungs, excluded.lowest, excluded.answer)
 WHERE instr(?, ',' || lowest || ',') = 0
 """
+_PAGE_TIMES = """
+SELECT min(stored_at), max(stored_at) FROM
+    (SELECT stored_at FROM answers WHERE ladder = ? AND stored_at > ? ORDER BY stored_at LIMIT ?)
+"""
+_PAGE = """
+SELECT key, answer, rungs, stored_at FROM answers
+WHERE ladder = ?1 AND stored_at BETWEEN ?2 AND ?3 AND substr(key, 1, length(?4)) = ?4 ORDER BY stored_at
+"""
 
 
 def default_path() -> Path:
@@ -71,6 +87,9 @@ class SqliteStore:
             case (bytes(answer), str(rungs), float(stored_at)):  # damage can change a column's type
                 return Entry(answer, rungs.split(","), stored_at)
         return None
+
+    async def page(self, prefix: bytes, after: float, count: int) -> Page:
+        return await self._run(lambda db: self._page(db, prefix, after, count))
 
     async def put(self, writes: list[Write], expired_before: float, max_bytes: int) -> None:
         await self._run(lambda db: self._put(db, writes, expired_before, max_bytes))
@@ -97,6 +116,17 @@ class SqliteStore:
             if code == sqlite3.SQLITE_CORRUPT:
                 self._set_aside()
             raise CacheError(f"{self._path}: {getattr(error, 'strerror', None) or error}") from None
+
+    def _page(self, db: sqlite3.Connection, prefix: bytes, after: float, count: int) -> Page:
+        times = db.execute(_PAGE_TIMES, (self._ladder, after, count)).fetchone()
+        if not all(isinstance(time, float) for time in times):
+            return Page([], [])
+        page = Page([], list(times))
+        for row in db.execute(_PAGE, (self._ladder, *times, prefix)):
+            match row:
+                case (bytes(key), bytes(answer), str(rungs), float(stored_at)):
+                    page.entries.append((key, Entry(answer, rungs.split(","), stored_at)))
+        return page
 
     def _put(self, db: sqlite3.Connection, writes: list[Write], expired_before: float, max_bytes: int) -> None:
         ladder = self._ladder

@@ -12,6 +12,7 @@ from fallback_ladder.rungs.config.schema import (
     Rung,
     ServerRung,
     Settings,
+    SimilarRung,
     StaticRung,
     Timings,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "Section",
     "ServerRung",
     "Settings",
+    "SimilarRung",
     "Source",
     "StaticRung",
     "Timings",

@@ -10,7 +10,16 @@ from fallback_ladder.models.spec import DEFAULT_CONTEXT_TOKENS
 from fallback_ladder.rungs.config.checks import Finding
 from fallback_ladder.rungs.config.problems import FieldPath
 from fallback_ladder.rungs.config.same_as import repeats
-from fallback_ladder.rungs.config.schema import Ladder, LocalRung, ModelRung, Rung, ServerRung, Settings, StaticRung
+from fallback_ladder.rungs.config.schema import (
+    Ladder,
+    LocalRung,
+    ModelRung,
+    Rung,
+    ServerRung,
+    Settings,
+    SimilarRung,
+    StaticRung,
+)
 from fallback_ladder.rungs.engines.facts import Description
 from fallback_ladder.rungs.engines.identify import ENGINES
 
@@ -126,7 +135,7 @@ def _rung(here: FieldPath, rung: Rung, ladder: Ladder) -> Iterator[Finding]:
     if isinstance(rung, ModelRung) and ladder.policy.max_wait_seconds < rung.overflow_after_seconds < float("inf"):
         message = "is longer than `max_wait_seconds`, so overflow never reaches this rung"
         yield (*here, "overflow_after_seconds"), message, "lower it, or write `never`"
-    if isinstance(rung, LocalRung):
+    if isinstance(rung, LocalRung | SimilarRung):
         try:
             locate(rung.model)
         except ModelError:

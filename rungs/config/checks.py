@@ -59,6 +59,10 @@ def _rungs(path: FieldPath, ladder: Ladder) -> Iterator[Finding]:
             yield (*here, "name"), f"another rung is already named `{rung.name}`", "rename one of them"
         if fix := _misplacement(ladder, index):
             yield here, "is out of order", fix
+        if rung.kind == "similar" and not any(other.kind == "cache" for other in above):
+            yield here, "has no cache above it to draw on", "list a `kind: cache` rung before it"
+        if rung.kind == "similar" and rung.supports:
+            yield (*here, "supports"), "a `similar` rung answers only plain text", "delete it"
         if isinstance(rung, CacheRung) and rung.path and rung.url:
             yield (*here, "url"), "a cache has a `path` or a `url`, not both", "delete one of them"
         if isinstance(rung, ModelRung) and rung.max_spend_per_hour is not None and not rung.is_priced_by_the_token:
@@ -84,7 +88,7 @@ def _misplacement(ladder: Ladder, index: int) -> str | None:
     kind, above = ladder.rungs[index].kind, [rung.kind for rung in ladder.rungs[:index]]
     if "static" in above:
         return "list the static rung last, and only one"
-    if kind == "cache" and kind in above:
+    if kind in ("cache", "similar") and kind in above:
         return f"list at most one `{kind}` rung"
     if kind in ("server", "local") and above and not {"server", "local"}.intersection(above):
         return "list a model rung first: a cache above a model rung serves only what the rungs above it wrote"

@@ -11,7 +11,7 @@ from fallback_ladder.rungs.config.problems import ConfigError, FieldPath, Proble
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 _VARIABLE = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", re.DOTALL)
 _FOREIGN_REFERENCE = re.compile(r"\$([A-Z_][A-Z0-9_]*)|os\.environ/([A-Za-z_][A-Za-z0-9_]*)")  # a shell's, or LiteLLM's
-_SECRET_FIELDS = {"key", "api_key", "headers"}
+_SECRET_FIELDS = {"key", "api_key", "hash_key", "headers"}
 _ADDRESS_FIELDS = {"url", "alert_webhook"}
 
 
@@ -98,7 +98,7 @@ def _is_secret(path: FieldPath, parent: Any) -> bool:
     match path:
         case ("keys", _, "key", *_) | ("ladders", _, "policy", "alert_webhook"):
             return True
-        case ("ladders", _, "rungs", _, "api_key") | ("ladders", _, "rungs", _, "headers", _):
+        case ("ladders", _, "rungs", _, "api_key" | "hash_key") | ("ladders", _, "rungs", _, "headers", _):
             return True
         case ("ladders", _, "rungs", _, "url"):
             return bool(parent.get("kind") == "cache")

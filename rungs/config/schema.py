@@ -216,6 +216,25 @@ class CacheRung(BaseRung):
     )
 
 
+class SimilarRung(BaseRung):
+    hints: ClassVar[dict[str, str]] = BaseRung.hints | dict.fromkeys(
+        ("path", "url", "ttl_seconds", "max_megabytes"), "set it on the ladder's cache, which this rung draws on"
+    )
+
+    kind: Literal["similar"] = Field(default="similar", description="The cached answer to a question like this one.")
+    max_wrong: Annotated[float, Field(ge=0.001, le=0.5)] = Field(
+        default=0.02, description="The share of its answers that may differ from the live one, as it measures that."
+    )
+    model: Annotated[str, Field(min_length=1)] = Field(
+        default="sentence-transformers/all-MiniLM-L6-v2",
+        description="The embedding model: a hub repository, a checkpoint folder or a `.gguf` file.",
+    )
+    hash_key: Secret | None = Field(
+        default=None, description="Keys the stored hashes of questions' words, so that guesses cannot be tested."
+    )
+    supports: Features = Field(default=frozenset(), description="It takes only plain text, so this must be empty.")
+
+
 class StaticRung(BaseRung):
     kind: Literal["static"] = Field(default="static", description="A fixed answer, for when nothing else works.")
     text: Annotated[str, Field(min_length=1)] = Field(description="The answer.")
@@ -236,6 +255,7 @@ Rung = Annotated[
     Annotated[ServerRung, Tag("server")]
     | Annotated[LocalRung, Tag("local")]
     | Annotated[CacheRung, Tag("cache")]
+    | Annotated[SimilarRung, Tag("similar")]
     | Annotated[StaticRung, Tag("static")],
     Discriminator(
         _kind_of,
@@ -243,7 +263,7 @@ Rung = Annotated[
         custom_error_message="unknown kind",
         custom_error_context={
             "message": "has an unknown `kind`",
-            "fix": "use `local`, `cache` or `static`, or leave `kind` out for a model server",
+            "fix": "use `local`, `cache`, `similar` or `static`, or leave `kind` out for a model server",
         },
     ),
 ]
@@ -260,7 +280,7 @@ class Ladder(Section):
         default=Policy(), description="When to fall, climb, wait and alert."
     )
     rungs: list[Rung] = Field(
-        description="Best first: model rungs, at most one cache among or after them, and at most one static rung, last."
+        description="Best first. A cache and a `similar` rung may stand among the model rungs; a static rung is last."
     )
 
     @property
@@ -372,6 +392,8 @@ class Settings(Section):
                 others = [value.get_secret_value().split()[-1] for value in rung.headers.values()]
                 others += [value for url in rung.url for _, value in parse_qsl(urlsplit(url).query)]
                 found |= {value for value in others if len(value) >= 8}  # shorter ones are words, not keys
+            elif isinstance(rung, SimilarRung) and rung.hash_key:
+                found.add(rung.hash_key.get_secret_value())
             elif isinstance(rung, CacheRung) and rung.url:
                 found.add(unquote(urlsplit(rung.url.get_secret_value()).password or ""))
         return found - {""}

@@ -13,7 +13,7 @@ from fallback_ladder.rungs.config.checks import Finding, inconsistencies
 from fallback_ladder.rungs.config.document import Document, parse_document, read_text
 from fallback_ladder.rungs.config.expand import Expansion, located, named_files
 from fallback_ladder.rungs.config.problems import ConfigError, Problem
-from fallback_ladder.rungs.config.schema import FORMAT_VERSION, CacheRung, LocalRung, Settings
+from fallback_ladder.rungs.config.schema import FORMAT_VERSION, CacheRung, LocalRung, Settings, SimilarRung
 from fallback_ladder.rungs.config.validate import validate
 
 Rule = Callable[[Settings], Iterator[Finding]]
@@ -120,7 +120,7 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
             update: dict[str, Any] = {}
             if isinstance(rung, CacheRung) and rung.path:
                 update["path"] = str(located(rung.path, folder))
-            elif isinstance(rung, LocalRung) and os.path.exists(path := located(rung.model, folder)):
+            elif isinstance(rung, LocalRung | SimilarRung) and os.path.exists(path := located(rung.model, folder)):
                 update["model"] = str(path)
             ladder.rungs[index] = rung.model_copy(update=update)
     return settings

@@ -85,3 +85,15 @@ async def test_a_store_that_cannot_keep_up_loses_new_answers_rather_than_memory(
     await cache.flush()
     await write(cache, b"f", b"x" * 1000)
     assert bytes([key for key in b"abcdef" if await read(cache, bytes([key]))]) == b"abcf"
+
+
+async def test_a_scan_gives_the_later_entries_with_a_prefix_oldest_first(open_cache, clock, monkeypatch):
+    monkeypatch.setattr(cache_module, "_PAGE_ENTRIES", 2)
+    cache, began = open_cache(), clock.now + 0.123456
+    assert await cache.oldest() is None
+    for number, key in enumerate([b"mine:a", b"mine:b", b"x", b"y", b"z", b"mine:\0c", b"mind"]):
+        clock.now = began + number
+        await write(cache, key, b"%d" % number)
+    await write(open_cache("other"), b"mine:d", b"7")
+    assert [entry.answer async for entry in cache.scan(b"mine:", after=began)] == [b"1", b"5"]
+    assert await cache.oldest() == began

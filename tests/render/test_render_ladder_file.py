@@ -104,3 +104,13 @@ def test_a_literal_secret_is_refused_with_the_fix_and_not_repeated(text, monkeyp
 
 def test_a_router_with_no_keys_must_be_asked_for():
     assert "allow_anonymous" in refusal(ladder(gpu(), allow_anonymous="false"))
+
+
+def test_a_similar_rung_is_kept_with_a_note_and_its_hash_key_must_be_a_reference():
+    def with_secret(secret):
+        return ladder(gpu(), "{name: c, kind: cache}", f"{{name: like, kind: similar, hash_key: '{secret}'}}")
+
+    output = Output(with_secret("${HASH_KEY}"))
+    assert rungs(in_cluster(output))["like"].max_wrong == 0.02
+    assert "runs in each router pod" in output.notes
+    assert "rungs[2].hash_key" in str(refusal(with_secret("written-out")))

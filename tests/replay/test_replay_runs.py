@@ -111,3 +111,23 @@ def test_the_published_traces_are_read(zone):
 def test_bad_usage_is_named(arguments, words):
     result = CliRunner().invoke(app, ["replay", *arguments])
     assert result.exit_code == 2 and words in result.stderr
+
+
+def test_a_cache_above_a_model_rung_answers_first_and_similar_is_left_out(tmp_path):
+    (scenario := tmp_path / "repeats.yaml").write_text(
+        "version: 1\nabout: An outage.\nseconds: 30\ntraffic: {prompt_tokens: 40, answer_tokens: 16, prompts: 30}\n"
+        "timeline: [{at: 0, rate: 6}, {at: 10, rung: top, fault: vanish}]"
+    )
+
+    def shares(*rungs):
+        listed = ", ".join(["{name: h100, url: []}", *rungs])
+        (file := tmp_path / "ladder.yaml").write_text(f"version: 1\nladders: {{chat: {{rungs: [{listed}]}}}}")
+        result = json.loads(CliRunner().invoke(app, ["replay", "--json", str(scenario), "--config", str(file)]).stdout)
+        assert any("like answers nothing here" in note for note in result["notes"])
+        return [rung["name"] for rung in result["rungs"]], result["runs"][0]["shares"]
+
+    cache, similar, lesser = "{name: cached, kind: cache}", "{name: like, kind: similar}", "{name: l4, url: []}"
+    (order, above), (_, below) = shares(cache, similar, lesser), shares(lesser, cache, similar)
+    assert order == ["h100", "cached", "like", "l4"]
+    assert above["cached"] > above["l4"] > 0
+    assert below["cached"] == above["like"] == 0

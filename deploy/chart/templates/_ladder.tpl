@@ -18,7 +18,7 @@
     {{- $here := printf "ladder: %s/%v" $name .name }}
     {{- $kind := .kind | default "server" }}
     {{- $longest = max $longest (include "ladder.number" (list . "request_timeout_seconds" 0)) }}
-    {{- $secrets = append $secrets .api_key }}
+    {{- $secrets = concat $secrets (list .api_key .hash_key) }}
     {{- if or (eq $kind "local") (and (eq $kind "server") (not (or .url .discover .same_as))) }}
       {{- fail (print $here ": the chart runs no model server. Give the rung `url` or `discover`, or use `ladder render`") }}
     {{- end }}

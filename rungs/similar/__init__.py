@@ -1,0 +1,1 @@
+"""The `similar` rung: the cached answer to an earlier question, given only where live answers have shown it safe."""
