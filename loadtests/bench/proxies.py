@@ -37,7 +37,7 @@ def ladder(ladders: Callable[[Place], dict[str, Any]] = five_rungs, ray: bool = 
     def launch(place: Place) -> Launch:
         settings = {
             "version": 1,
-            "keys": [{"name": "bench", "key": KEY}],
+            "keys": [{"name": "bench", "key": KEY, "admin": True}],
             "drain_seconds": 0,
             "ladders": ladders(place),
         }
