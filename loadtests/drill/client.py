@@ -12,7 +12,7 @@ from fallback_ladder.loadtests.drill.servers import SimServers
 from fallback_ladder.loadtests.drill.turns import Received
 from fallback_ladder.loadtests.plan.fleet import Fleet
 from fallback_ladder.loadtests.plan.traffic import Request
-from fallback_ladder.loadtests.results.outcome import Ending, Outcome, lead_of
+from fallback_ladder.loadtests.results.outcome import Ending, Outcome, Turn, lead_of
 from fallback_ladder.loadtests.results.room import had_room
 from fallback_ladder.loadtests.sim.answer import Answer
 from fallback_ladder.rungs.codec import dig, dumps, loads
@@ -32,13 +32,13 @@ class Clients:
     async def ask(self, outcome: Outcome, due: float) -> None:
         """Fills in `outcome`, even if cancelled. Times count from `due`, so a late start hides no delay."""
         turn, tools_run = outcome.request, set[str]()
-        messages: list[dict[str, Any]] = [{"role": "user", "content": turns.prompt_for(outcome.number, turn)}]
+        messages, asked = turns.first_messages(outcome.number, turn), due
         while True:
             received = Received()
             try:
                 await self._send(turns.body_for(self._fleet.name, turn, messages), self._headers(turn), received)
             finally:
-                self._judge(outcome, turn, received, turns.expected_answer(turn, messages), due)
+                self._judge(outcome, turn, received, turns.expected_answer(turn, messages), due, asked)
             # An agent cannot tell a right call from a wrong one: it runs each call of a turn that finished.
             for call in received.calls.values() if received.finish and not received.error else ():
                 outcome.calls += 1
@@ -46,7 +46,8 @@ class Clients:
                 tools_run.add(call.arguments)
             if outcome.ending is not Ending.ANSWERED or turn.is_last_turn:
                 return
-            turn = turn.next_turn()
+            await asyncio.sleep(turn.pause_seconds)
+            turn, asked = turn.next_turn(), time.monotonic()
             messages += turns.follow_up(received, turn)
 
     def _headers(self, request: Request) -> dict[str, str]:
@@ -70,7 +71,9 @@ class Clients:
             received.error = "the drill stopped first"
             raise
 
-    def _judge(self, outcome: Outcome, turn: Request, received: Received, expected: Answer, due: float) -> None:
+    def _judge(
+        self, outcome: Outcome, turn: Request, received: Received, expected: Answer, due: float, asked: float
+    ) -> None:
         fleet, label = self._fleet, self._host.label(received.headers, received.last)
         if label.reasons is not None:
             self._lead = lead_of(self._servers.by_rung, label.reasons)
@@ -84,6 +87,10 @@ class Clients:
         else:
             may_be_cut = _may_be_cut(fleet, label.last_rung, turn)
             outcome.ending, outcome.problem = turns.verdict_on(received, expected, may_be_cut)
+        if outcome.ending is Ending.ANSWERED and label.last_rung and label.last_rung in self._servers.by_rung:
+            read = dig(received.usage, "prompt_tokens") or 0
+            reused = dig(received.usage, "prompt_tokens_details", "cached_tokens") or 0
+            outcome.turns.append(Turn(label.last_rung, first_at and first_at - asked, read, reused))
         if outcome.ending is not Ending.ANSWERED:
             began = outcome.ending is Ending.BROKEN and received.content and label.first_rung in self._servers.by_rung
             begun_on = fleet[label.first_rung] if began and label.first_rung else None

@@ -36,12 +36,14 @@ class Received:
     finish: str | None = None
     last: Any = None
     """The body or chunk that held the finish."""
+    usage: Any = None
     error: str | None = None
 
     def take(self, body: Any, now: float) -> None:
         if error := dig(body, "error"):
             # Without its measurements, so that errors of one kind are counted together.
             self.error = re.sub(r"\b\d+\.\d\d+", "N", str(dig(error, "message") or error))[:_LONGEST_PROBLEM]
+        self.usage = dig(body, "usage") or self.usage
         for choice in dig(body, "choices") or ():
             said = dig(choice, "delta") or dig(choice, "message")
             self.content += str(dig(said, "content") or "")
@@ -62,7 +64,13 @@ def prompt_for(number: int, request: Request) -> str:
     """Requests that ask the same one of a fixed set of prompts get the same words, so the cache can answer."""
     name = f"Request {number}" if request.prompt is None else f"Prompt {request.prompt}"
     opening = f"{name} {_instruction(request)}:"
-    return opening + " and" * (request.prompt_tokens - text.count_tokens(text.chat_prompt([("user", opening)])))
+    own_tokens = request.prompt_tokens - request.system_tokens
+    return opening + " and" * (own_tokens - text.count_tokens(text.chat_prompt([("user", opening)])))
+
+
+def first_messages(number: int, request: Request) -> list[dict[str, Any]]:
+    system = [{"role": "system", "content": " and" * request.system_tokens}] if request.system_tokens else []
+    return [*system, {"role": "user", "content": prompt_for(number, request)}]
 
 
 def _instruction(turn: Request) -> str:
@@ -75,6 +83,7 @@ def _instruction(turn: Request) -> str:
 def follow_up(received: Received, next_turn: Request) -> list[dict[str, Any]]:
     """The messages that a turn adds to its session: the answer, then the tools' results or the user's reply."""
     answer, ask = {"role": "assistant", "content": received.content}, f"Go on {_instruction(next_turn)}."
+    ask += " and" * (next_turn.added_tokens // max(len(received.calls), 1))
     if not received.calls:
         return [answer, {"role": "user", "content": ask}]
     calls = [

@@ -171,7 +171,7 @@ def _stand_in(rung: ServerRung | LocalRung, sizing: Sizing) -> StandIn:
         profile,
         slots=sizing.slots or max(profile.slots, rung.max_concurrency or 0),
         context_tokens=context,
-        kv_tokens=max(profile.kv_tokens, context),
+        kv_tokens=max(sizing.kv_tokens or profile.kv_tokens, context),
     )
     servers = _stated_servers(rung) if sizing.servers is None else sizing.servers
     is_opaque = isinstance(rung, ServerRung) and (rung.engine in ("openai", "ollama") or _is_hosted(rung))

@@ -63,6 +63,7 @@ class Sizing(Section):
     slots: Annotated[int, Field(ge=1, le=100_000)] | None = None
     speed: Annotated[float, Field(ge=0.001, le=1000)] | None = None
     context_tokens: Annotated[int, Field(ge=1, le=100_000_000)] | None = None
+    kv_tokens: Annotated[int, Field(ge=1, le=100_000_000)] | None = None
 
 
 class Traffic(Section):
@@ -71,6 +72,9 @@ class Traffic(Section):
     reasoning_tokens: Annotated[int, Field(ge=0, le=500_000)] = 0
     turns: Annotated[int, Field(ge=1, le=100)] = 1
     calls: Annotated[int, Field(ge=0, le=16)] = 0
+    system_tokens: Annotated[int, Field(ge=0, le=500_000)] = 0
+    added_tokens: Annotated[int, Field(ge=0, le=500_000)] = 0
+    pause_seconds: Annotated[float, Field(ge=0, le=3600)] = 0
     json_share: Annotated[float, Field(ge=0, le=1)] = Field(default=0, alias="json")
     whole: Annotated[float, Field(ge=0, le=1)] = 0
     prompts: Annotated[int, Field(ge=1, le=100_000)] | None = None
@@ -80,6 +84,9 @@ class Traffic(Section):
     def _calls_are_answered(self) -> Self:
         if self.calls and self.turns == 1:
             raise mistake("`calls` are made in every turn but the last, and there is only one", "add `turns: 2`")
+        if (self.added_tokens or self.pause_seconds) and self.turns == 1:
+            name = "added_tokens" if self.added_tokens else "pause_seconds"
+            raise mistake(f"`{name}` applies between turns, and there is only one", "add `turns: 2`")
         return self
 
 

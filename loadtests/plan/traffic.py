@@ -33,6 +33,13 @@ class Request(NamedTuple):
     """The name of its key. None, or a name that the ladder file lacks, stands for a key with no settings."""
     priority: str | None = None
     """Its `x-ladder-priority`."""
+    system_tokens: int = 0
+    """The start of its prompt, which other sessions share."""
+    added_tokens: int = 0
+    """What the tools or the user add after each turn."""
+    pause_seconds: float = 0.0
+    blocks: tuple[tuple[int, int], ...] = ()
+    """From a trace: the identity and the tokens of each block of its prompt."""
 
     @property
     def is_last_turn(self) -> bool:
@@ -51,9 +58,13 @@ class Request(NamedTuple):
         """What a rung must support to take this turn."""
         return frozenset(["tools"] * bool(self.calls) + ["json"] * (self.ends_in_json and self.is_last_turn))
 
+    @property
+    def growth(self) -> int:
+        """Of the prompt, from one turn to the next."""
+        return self.answer_tokens + self.calls * CALL_TOKENS + self.added_tokens
+
     def next_turn(self) -> "Request":
-        grown = self.prompt_tokens + self.answer_tokens + self.calls * CALL_TOKENS
-        return self._replace(turn=self.turn + 1, prompt_tokens=grown)
+        return self._replace(turn=self.turn + 1, prompt_tokens=self.prompt_tokens + self.growth)
 
     def each_turn(self) -> Iterator["Request"]:
         yield (turn := self)
@@ -114,6 +125,7 @@ def _by_tenant(scenario: Scenario) -> dict[str | None, list[Event]]:
 def _paces(scenario: Scenario, tenant: str | None, timeline: list[Event], fleet: Fleet) -> list[Pace]:
     traffic = scenario.traffic_of(tenant)
     mean = Request(0, traffic.prompt_tokens, traffic.answer_tokens, reasoning_tokens=traffic.reasoning_tokens)
+    mean = mean._replace(prompt_tokens=traffic.system_tokens + traffic.prompt_tokens, added_tokens=traffic.added_tokens)
     turns = mean._replace(calls=traffic.calls, turns=traffic.turns).each_turn()
     capacity = 1 / sum(1 / fleet.top.capacity(turn.prompt_tokens, turn.output_tokens) for turn in turns)
     events = sorted((e for e in timeline if e.load is not None or e.rate is not None), key=lambda e: e.at)
@@ -143,6 +155,13 @@ def _sized(arrivals: Iterable[tuple[float, int, int]], traffic: Traffic, tenant:
         # These draw no random number unless they are asked for, so they leave other scenarios' requests as they are.
         reasoning = traffic.reasoning_tokens and _about(traffic.reasoning_tokens, sizes)
         is_json = traffic.json_share > 0 and sizes.random() < traffic.json_share
+        if traffic.system_tokens or traffic.added_tokens or traffic.pause_seconds:
+            request = request._replace(
+                prompt_tokens=traffic.system_tokens + prompt_tokens,
+                system_tokens=traffic.system_tokens,
+                added_tokens=traffic.added_tokens and _about(traffic.added_tokens, sizes),
+                pause_seconds=traffic.pause_seconds * sizes.uniform(1 - SPREAD, 1 + SPREAD),
+            )
         yield request._replace(
             reasoning_tokens=reasoning, calls=traffic.calls, ends_in_json=is_json, turns=traffic.turns, tenant=tenant
         )

@@ -6,8 +6,9 @@ from itertools import count
 
 from fallback_ladder.loadtests.plan.fleet import Fleet, StandIn
 from fallback_ladder.loadtests.plan.traffic import RETRY_SECONDS, Request, Worker
+from fallback_ladder.loadtests.replay.prompts import parts_of
 from fallback_ladder.loadtests.replay.world import Clock, VirtualServer
-from fallback_ladder.loadtests.results.outcome import Ending, Outcome
+from fallback_ladder.loadtests.results.outcome import Ending, Outcome, Turn
 from fallback_ladder.loadtests.results.room import had_room
 from fallback_ladder.loadtests.results.tally import Recorder
 
@@ -15,10 +16,12 @@ from fallback_ladder.loadtests.results.tally import Recorder
 class Call:
     """One client's request, or one turn of its session, across every server that works on it."""
 
-    __slots__ = ("begun_on", "delivered", "outcome", "request")
+    __slots__ = ("begun_on", "delivered", "first_token_at", "outcome", "parts", "request", "started")
 
-    def __init__(self, outcome: Outcome, request: Request) -> None:
-        self.outcome, self.request = outcome, request
+    def __init__(self, outcome: Outcome, request: Request, started: float) -> None:
+        self.outcome, self.request, self.started = outcome, request, started
+        self.parts = parts_of(request, outcome.number)
+        self.first_token_at: float | None = None
         self.delivered = 0
         self.begun_on: StandIn | None = None  # set once the client holds part of an answer
 
@@ -32,19 +35,24 @@ class Leg:
         self.first_token_at: float | None = None
         self.is_over = False
         request, delivered = call.request, call.delivered
-        self.job = server.submit(request.prompt_tokens + delivered, request.output_tokens - delivered, self)
+        self.job = server.submit(request.prompt_tokens + delivered, request.output_tokens - delivered, self, call.parts)
 
     def first_token(self) -> None:
         call, now = self.call, self.player.clock.now
         self.first_token_at = now
-        is_seen = call.request.stream and call.outcome.first_token is not None
-        if not self.is_over and not is_seen and call.request.turn == 1:
-            call.outcome.first_token = now - call.request.at
+        is_seen = call.request.stream and call.first_token_at is not None
+        if not self.is_over and not is_seen:
+            call.first_token_at = now
+            if call.request.turn == 1:
+                call.outcome.first_token = now - call.request.at
 
     def finished(self) -> None:
         if not self.is_over:
             self.close()
-            self.player.answer(self.call, self.server.stand_in.name, remember=True)
+            call, rung = self.call, self.server.stand_in.name
+            waited = call.first_token_at and call.first_token_at - call.started
+            call.outcome.turns.append(Turn(rung, waited, self.job.prompt_tokens, self.job.cached_tokens))
+            self.player.answer(call, rung, remember=True)
 
     def cut(self) -> None:
         self.abandon()
@@ -116,7 +124,7 @@ class Player(ABC):
         number = next(self._numbers)
         if on_end:
             self._awaited[number] = on_end
-        self.route(Call(Outcome(number, request), request))
+        self.route(Call(Outcome(number, request), request, self.clock.now))
 
     def employ(self, worker: Worker) -> None:
         requests = worker.requests()
@@ -142,7 +150,8 @@ class Player(ABC):
         if call.request.is_last_turn:
             self._end(call, Ending.ANSWERED)
         else:
-            self.clock.after(0, self.route, Call(call.outcome, call.request.next_turn()))
+            due = self.clock.now + call.request.pause_seconds
+            self.clock.at(due, self.route, Call(call.outcome, call.request.next_turn(), due))
 
     def answer_from_cache(self, call: Call, writers: frozenset[str] | None = None) -> bool:
         """`writers` are the rungs whose answers will do. None allows any."""

@@ -48,7 +48,8 @@ class Prober:
         endpoint.capacity.probe_started()
         if server.condition.is_listening and not server.stand_in.is_opaque and not endpoint.is_balanced:
             engine = server.engine
-            load = Load(engine.running, engine.waiting, engine.kv_usage, engine.generation_tokens_total)
+            gauges = engine.running, engine.waiting, engine.kv_usage, engine.generation_tokens_total
+            load = Load(*gauges, cache_tokens=engine.profile.kv_tokens)
             endpoint.capacity.report(load, now)
         timeout = None if server.stand_in.is_opaque else probes.engine_check_seconds(endpoint, now)
         if timeout and server.condition.state is State.HUNG:

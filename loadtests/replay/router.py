@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fallback_ladder.loadtests.plan.fleet import DRILL_TENANT
 from fallback_ladder.loadtests.replay.player import Call, Leg, Player
+from fallback_ladder.loadtests.replay.prompts import conversation_of, prefixes_of
 from fallback_ladder.loadtests.replay.replica import RECHECK_SECONDS, Replica
 from fallback_ladder.loadtests.results.outcome import lead_of
 from fallback_ladder.router.core import probes, retries
@@ -20,6 +21,7 @@ from fallback_ladder.router.core.spend import Amounts, pooled
 from fallback_ladder.router.fleet.board import REPORT_SECONDS
 from fallback_ladder.router.request.terms import read_terms
 from fallback_ladder.rungs.config import Settings
+from fallback_ladder.rungs.protocols.base import Prefixes
 from fallback_ladder.rungs.transport.failure import Kind
 
 
@@ -115,6 +117,8 @@ class Walk:
             request.stream,
             features=request.features,
             allowed=terms.allowed,
+            conversation=conversation_of(request, call.outcome.number),
+            prefixes=router.prefixes_of(call),
             claim=terms.claim,
             waits_for_outages=terms.waits_for_outages,
         )
@@ -224,6 +228,9 @@ class Router(Player):
 
     def route(self, call: Call) -> None:
         Walk(self, self.replica_for(call), call).seek()
+
+    def prefixes_of(self, call: Call) -> Prefixes:
+        return prefixes_of(call.request, call.outcome.number)
 
     def replica_for(self, call: Call) -> Replica:
         return self.replicas[0] if len(self.replicas) == 1 else self._balancer.choice(self.replicas)

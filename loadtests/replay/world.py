@@ -11,6 +11,7 @@ from fallback_ladder.loadtests.results.room import ServerState
 from fallback_ladder.loadtests.sim import faults
 from fallback_ladder.loadtests.sim.engine import Engine, Job
 from fallback_ladder.loadtests.sim.faults import HEALTHY, Condition, State
+from fallback_ladder.loadtests.sim.prefix_cache import Parts
 
 
 class Clock:
@@ -58,8 +59,8 @@ class VirtualServer:
     def state(self) -> ServerState:
         return ServerState(self.stand_in, self.engine, self.condition, self._clock.now - self.changed_at)
 
-    def submit(self, prompt_tokens: int, output_tokens: int, client: Client) -> Job[Client]:
-        job = self.engine.submit(self._clock.now, prompt_tokens, output_tokens, client)
+    def submit(self, prompt_tokens: int, output_tokens: int, client: Client, parts: Parts = ()) -> Job[Client]:
+        job = self.engine.submit(self._clock.now, prompt_tokens, output_tokens, client, parts)
         self._set_alarm()
         return job
 

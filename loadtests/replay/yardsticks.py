@@ -3,12 +3,17 @@
 from collections import defaultdict
 
 from fallback_ladder.loadtests.plan.fleet import StandIn
+from fallback_ladder.loadtests.plan.traffic import Request
 from fallback_ladder.loadtests.replay.player import Call, Leg, Player
-from fallback_ladder.loadtests.replay.world import VirtualServer
+from fallback_ladder.loadtests.replay.world import Client, VirtualServer
+from fallback_ladder.loadtests.results.outcome import Ending
 from fallback_ladder.loadtests.results.room import accepts
+from fallback_ladder.loadtests.sim.engine import Engine, Job, Phase
 from fallback_ladder.loadtests.sim.faults import State
 
 _RETRY_SECONDS = 0.5
+_COLD_COST = 16  # a second of its own prefill is worth this many of waiting, since it delays and evicts others too
+_KEPT_SHARE = 0.85  # of a cache; the rest is for the sessions to grow
 
 
 class Yardstick(Player):
@@ -51,11 +56,16 @@ class Oracle(Yardstick):
     """Sees every server's true state and queue, and every answer's length. It needs no probe, streak or ramp.
 
     It takes the best rung where the request would start within `max_queue_seconds`. It does not see the future.
+
+    It also sees each prefix cache, and which sessions will be back. It prefers the server that has most of the prompt,
+    and starts a session where that evicts no other, if it can.
     """
 
     def start(self) -> None:
         self._legs: defaultdict[VirtualServer, dict[Leg, None]] = defaultdict(dict)
         self._patience = {each.name: each.rung.timings(self.policy).max_queue_seconds for each in self.fleet.stand_ins}
+        self._homes: dict[int, VirtualServer] = {}  # of open sessions, by number
+        self._sessions: defaultdict[VirtualServer, dict[int, Request]] = defaultdict(dict)  # each one's last turn
         self._leave_hung_servers()
 
     def route(self, call: Call) -> None:
@@ -64,7 +74,7 @@ class Oracle(Yardstick):
         self._place(call, self.clock.now + budget)
 
     def _place(self, call: Call, until: float) -> None:
-        is_worth_waiting = False
+        is_worth_waiting, crowded = False, None
         for stand_in in self.fleet.stand_ins:
             if not accepts(stand_in, call.request, self.policy, call.begun_on):
                 continue
@@ -72,17 +82,56 @@ class Oracle(Yardstick):
             if not servers:
                 continue
             is_worth_waiting = True
-            waits = {server: self._wait(server) for server in servers}
-            best = min(servers, key=lambda server: (waits[server], server.engine.running))
-            if waits[best] <= self._patience[stand_in.name]:
-                self._legs[best][Leg(self, call, best)] = None
+            ranked = self._ranked(servers, call)
+            if best := next((server for server in ranked if self._can_keep(server, call)), None):
+                self._start(call, best)
                 return
+            crowded = ranked[0] if ranked else crowded
+        if crowded:
+            self._start(call, crowded)
+            return
         if self.answer_from_cache(call):
             return
         if self.clock.now < until and (is_worth_waiting or call.begun_on):
             self.clock.after(_RETRY_SECONDS, self._place, call, until)
         else:
             self.fail(call, "no rung had room")
+
+    def _ranked(self, servers: list[VirtualServer], call: Call) -> list[VirtualServer]:
+        """Those where it would start in time, best first. What a server saves it is worth waiting for."""
+        costs, home = {}, self._homes.get(call.outcome.number)
+        for server in servers:
+            engine, wait = server.engine, self._wait(server)
+            saved = (
+                engine.cache.reusable(call.parts, call.request.prompt_tokens) / engine.profile.prefill_tokens_per_second
+            )
+            if wait <= self._patience[server.stand_in.name] + saved * (server is home):
+                costs[server] = wait - saved * _COLD_COST, len(self._sessions[server]), engine.running
+        return sorted(costs, key=costs.__getitem__)
+
+    def _can_keep(self, server: VirtualServer, call: Call) -> bool:
+        request, profile, sessions = call.request, server.engine.profile, self._sessions[server]
+        is_slow = request.pause_seconds > profile.kv_tokens / profile.prefill_tokens_per_second
+        if request.turns == 1 or is_slow or not server.engine.running:
+            return True
+        held = sum(each.prompt_tokens + each.output_tokens - each.system_tokens for each in sessions.values())
+        if call.outcome.number in sessions:
+            return held + request.system_tokens <= profile.kv_tokens
+        return held + request.prompt_tokens <= profile.kv_tokens * _KEPT_SHARE
+
+    def _start(self, call: Call, server: VirtualServer) -> None:
+        self._legs[server][Leg(self, call, server)] = None
+        if call.request.turns > 1:
+            self._forget(number := call.outcome.number)
+            self._homes[number], self._sessions[server][number] = server, call.request
+
+    def _forget(self, number: int) -> None:
+        if home := self._homes.pop(number, None):
+            del self._sessions[home][number]
+
+    def _end(self, call: Call, ending: Ending) -> None:
+        self._forget(call.outcome.number)
+        super()._end(call, ending)
 
     def _wait(self, server: VirtualServer) -> float:
         """About how long the requests queued there will take to start."""
@@ -96,12 +145,18 @@ class Oracle(Yardstick):
             return 0.0
         queued = [leg.job for leg in legs if leg.first_token_at is None and not leg.is_over]
         profile = engine.profile
-        seconds = sum(job.prompt_tokens for job in queued) / profile.prefill_tokens_per_second
+        cold = (job.prompt_tokens - self._cached(engine, job) for job in queued)
+        seconds = sum(cold) / profile.prefill_tokens_per_second
         if held >= engine.slots or engine.is_short_of_kv:  # each must also wait for an answer to end
             batch = engine.slots if held >= engine.slots else max(engine.running, 1)
             step = profile.step_seconds + profile.step_seconds_per_request * batch
             seconds += sum(job.output_tokens for job in queued) * step / batch
         return seconds / engine.speed
+
+    @staticmethod
+    def _cached(engine: Engine[Client], job: Job[Client]) -> int:
+        is_unknown = job.parts and job.phase is Phase.QUEUED
+        return engine.cache.reusable(job.parts, job.prompt_tokens) if is_unknown else job.cached_tokens
 
     def _leave_hung_servers(self) -> None:
         for server, legs in list(self._legs.items()):

@@ -18,6 +18,7 @@ _MEANINGS = {
     "Unanswered, with room": "Unanswered although a server that the request could use had a free slot.",
     "Spend": "At the ladder file's prices: the tokens of every attempt, and each server's hours while it was not down. "
     "Only the ladder itself keeps to max_spend_per_hour.",
+    "Prompt tokens reused": "Found in the prefix cache of the server that answered, so not prefilled again.",
     "Moves between rungs": "How often the best rung in use changed. Spilling from a full rung is not a move.",
 }
 _KINDS_OF_FAULT_NAMED = 3
@@ -128,6 +129,13 @@ def figures(result: Result) -> dict[str, list[str]]:
         rows |= _tenant_figures(tenant, [run.tenants.get(tenant) for run in runs], runs)
     if any(run.spend is not None for run in runs):
         rows["Spend"] = ["-" if run.spend is None else money(run.spend) for run in runs]
+    if any(run.later_first_token_p50 for run in runs):
+        rows["Later turns' first token, p50 / p99"] = [
+            seconds(run.later_first_token_p50, run.later_first_token_p99) for run in runs
+        ]
+        rows |= {f"Turns on {rung}": [f"{run.turns[rung]:,}" for run in runs] for rung in runs[0].turns}
+    if any(run.reused_share for run in runs):
+        rows["Prompt tokens reused"] = [percent(run.reused_share) for run in runs]
     if result.kind == "replay":
         del rows["Corrupt"]
     if result.kind == "replay" or not any(run.calls for run in runs):

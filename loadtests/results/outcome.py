@@ -1,8 +1,9 @@
 """What one client saw. A session counts as one request, which fails if any of its turns does."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from fallback_ladder.loadtests.plan.traffic import Request
 from fallback_ladder.router.core.need import Reason
@@ -18,6 +19,15 @@ class Ending(StrEnum):
     """An error after some output."""
     CORRUPT = "corrupt"
     """The text or a tool call is wrong, or it ended early with no error."""
+
+
+class Turn(NamedTuple):
+    """One that a model answered."""
+
+    rung: str
+    first_token: float | None
+    prompt_tokens: int
+    reused_tokens: int
 
 
 @dataclass(slots=True)
@@ -39,6 +49,7 @@ class Outcome:
     had_room: bool = False
     """It failed although a server that it could use had room."""
     problem: str = ""
+    turns: list[Turn] = field(default_factory=list)
 
 
 def lead_of(model_rungs: Iterable[str], reasons: Mapping[str, str]) -> str | None:

@@ -92,6 +92,13 @@ class Run:
     is_setting: bool
     """One of the settings that a replay ran the ladder with, rather than a yardstick."""
     spend: float | None = None
+    reused_share: float = 0.0
+    """Of the prompt tokens in answered turns: those that a prefix cache spared the server."""
+    turns: dict[str, int] = field(default_factory=dict)
+    """Answered by each model rung."""
+    later_first_token_p50: float | None = None
+    """This and the next are of every turn but a session's first."""
+    later_first_token_p99: float | None = None
     tenants: dict[str, TenantResult] = field(default_factory=dict)
 
     @property
@@ -138,6 +145,10 @@ class Run:
             servers=sum(each.servers for each in plan.fleet.stand_ins),
             is_setting=is_setting,
             spend=spend_of(plan, [plan.fleet.top] if top_only else plan.fleet.stand_ins, seen.token_spend),
+            reused_share=total.reused_tokens / max(total.read_tokens, 1),
+            turns={each.name: total.turns[each.name] for each in plan.fleet.stand_ins},
+            later_first_token_p50=total.later_first_token.percentile(50),
+            later_first_token_p99=total.later_first_token.percentile(99),
             tenants={tenant: TenantResult.of(tally, rungs) for tenant, tally in sorted(seen.tenants.items())},
         )
 

@@ -52,6 +52,9 @@ class Tally:
         self.endings: Counter[Ending] = Counter()
         self.rungs: defaultdict[str, RungTally] = defaultdict(RungTally)
         self.latency = Histogram()
+        self.turns: Counter[str] = Counter()  # by rung
+        self.later_first_token = Histogram()  # of each turn but a session's first
+        self.read_tokens = self.reused_tokens = 0
         self.failed_with_room = self.resumed = self.moves = self.calls = self.repeated_calls = 0
         # Of every answer that ended within the window, on whichever rungs.
         self.prompt_tokens = self.answer_tokens = self.finished = 0
@@ -83,6 +86,12 @@ class Tally:
         if not self.start <= request.at < self.end:
             return
         self.endings[outcome.ending] += 1
+        for index, served in enumerate(outcome.turns):
+            self.turns[served.rung] += 1
+            self.read_tokens += served.prompt_tokens
+            self.reused_tokens += served.reused_tokens
+            if index and served.first_token is not None:
+                self.later_first_token.add(served.first_token)
         self.moves += moved
         self.failed_with_room += outcome.had_room
         self.calls += outcome.calls

@@ -1,7 +1,8 @@
 """A GPU model server as arithmetic: no clock, no I/O, O(log n) per request.
 
 Requests wait in one queue. The head starts its prefill once a slot and room in the KV cache are free. The end of
-the prefill gives its first token, and it joins the batch, where each step gives every member one more.
+the prefill gives its first token, and it joins the batch, where each step gives every member one more. What the
+prefix cache has of a prompt needs no prefill.
 
 All members of the batch advance together, so one counter of steps stands for all their tokens: a request ends
 when the counter reaches a number known from the moment it joins. Between two events every rate is constant.
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
 
+from fallback_ladder.loadtests.sim.prefix_cache import Parts, PrefixCache
 from fallback_ladder.loadtests.sim.profiles import PREFILL_CHUNK_TOKENS, Profile
 
 T = TypeVar("T")
@@ -38,6 +40,11 @@ class Job(Generic[T]):
     """Whatever the caller needs to find its own record again."""
     prompt_tokens: int
     output_tokens: int
+    parts: Parts = ()
+    cached_tokens: int = 0
+    """Known once it leaves the queue."""
+    own_tokens: int = 0
+    """Those of its prompt that are in none of its parts."""
     phase: Phase = Phase.QUEUED
     joined_at_step: float = 0.0
     tokens_at_end: int = 0
@@ -58,6 +65,7 @@ class Engine(Generic[T]):
         self.speed = 1.0
         self.waiting = 0
         self.prompt_tokens_total = 0
+        self.cache = PrefixCache()
         self._now = now
         self._events: list[Event[T]] = []
         # Cancelled jobs stay in the queue and the heap until they reach the front or `_drop_cancelled` runs.
@@ -68,7 +76,7 @@ class Engine(Generic[T]):
         self._prefill_left = 0.0
         self._batch = 0
         self._steps = 0.0
-        self._kv_reserved = 0
+        self._kv_reserved = 0  # this and the next leave out what the prefix cache counts
         self._kv_used = 0.0
         self._generated = 0.0
         self._steps_per_second = self._prefill_per_second = 0.0
@@ -81,8 +89,9 @@ class Engine(Generic[T]):
 
     @property
     def kv_usage(self) -> float:
-        """The share of the KV cache in use, 0 to 1."""
-        return min(1.0, max(0.0, self._kv_used / self.profile.kv_tokens)) if self.running else 0.0
+        """The share of the KV cache that running requests use, 0 to 1."""
+        used = self._kv_used + self.cache.used_tokens
+        return min(1.0, max(0.0, used / self.profile.kv_tokens)) if self.running else 0.0
 
     @property
     def is_short_of_kv(self) -> bool:
@@ -99,9 +108,10 @@ class Engine(Generic[T]):
             return job.tokens_at_end
         return min(job.output_tokens, 1 + int(self._steps - job.joined_at_step + _ROUNDING))
 
-    def submit(self, now: float, prompt_tokens: int, output_tokens: int, tag: T) -> Job[T]:
+    def submit(self, now: float, prompt_tokens: int, output_tokens: int, tag: T, parts: Parts = ()) -> Job[T]:
         self._run_until(now)
-        job = Job(tag, max(1, prompt_tokens), max(1, output_tokens))
+        job = Job(tag, max(1, prompt_tokens), max(1, output_tokens), parts)
+        job.own_tokens = job.prompt_tokens - (sum(tokens for _, tokens in parts) if parts else 0)
         self._queue.append(job)
         self.waiting += 1
         self._reschedule()
@@ -124,6 +134,7 @@ class Engine(Generic[T]):
             self._end(job)
         self._queue.clear()
         self._endings.clear()
+        self.cache = PrefixCache()
         self._reschedule()
         return jobs
 
@@ -198,15 +209,22 @@ class Engine(Generic[T]):
             self._queue.popleft()
         job = self._queue[0]
         # Room for the whole answer is set aside up front, so no job is ever evicted.
-        needed = job.prompt_tokens + job.output_tokens
-        if self._batch and self._kv_reserved + needed > self.profile.kv_tokens:
+        cache, needed = self.cache, job.prompt_tokens + job.output_tokens
+        if job.parts:
+            needed -= cache.shared(job.parts)
+        if self._batch and self._kv_reserved + cache.used_tokens + needed > self.profile.kv_tokens:
             return
         self._queue.popleft()
         self.waiting -= 1
-        self._kv_reserved += needed
-        self._kv_used += job.prompt_tokens
+        self._kv_reserved += job.own_tokens + job.output_tokens
+        self._kv_used += job.own_tokens
+        if job.parts:
+            job.cached_tokens = cache.reusable(job.parts, job.prompt_tokens)
+            cache.use(job.parts)
+        if cache.idle_tokens:
+            cache.evict(self.profile.kv_tokens - self._kv_reserved - cache.used_tokens)
         job.phase = Phase.PREFILL
-        self._prefilling, self._prefill_left = job, job.prompt_tokens
+        self._prefilling, self._prefill_left = job, job.prompt_tokens - job.cached_tokens
 
     def _join_batch(self, job: Job[T]) -> None:
         self._prefilling = None
@@ -227,8 +245,11 @@ class Engine(Generic[T]):
         if job.phase is Phase.QUEUED:
             self.waiting -= 1
         else:
-            self._kv_reserved -= job.prompt_tokens + job.output_tokens
-            self._kv_used -= job.prompt_tokens
+            self._kv_reserved -= job.own_tokens + job.output_tokens
+            self._kv_used -= job.own_tokens
+            if job.parts:
+                unread = round(self._prefill_left) if job.phase is Phase.PREFILL else 0
+                self.cache.release(job.parts, job.prompt_tokens - unread)
             if job.phase is Phase.PREFILL:
                 self._prefilling = None
             else:

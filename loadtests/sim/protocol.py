@@ -7,6 +7,7 @@ from typing import Any
 
 from fallback_ladder.loadtests.sim import text
 from fallback_ladder.loadtests.sim.answer import Answer, Piece
+from fallback_ladder.loadtests.sim.prefix_cache import Parts, parts_of
 from fallback_ladder.rungs import codec
 
 _MAX_CHOICES = 128
@@ -36,6 +37,7 @@ class Generation:
     stream: bool
     include_usage: bool
     continuous_usage: bool
+    parts: Parts
 
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
         return self.answer.pieces(self.start + start, self.start + stop)
@@ -77,6 +79,7 @@ def read_request(raw: bytes, *, chat: bool, model: str, context_tokens: int) -> 
         stream=bool(body.get("stream")),
         include_usage=bool(options.get("include_usage")),
         continuous_usage=bool(options.get("include_usage") and options.get("continuous_usage_stats")),
+        parts=parts_of(prompt),
     )
 
 

@@ -25,13 +25,13 @@ class Reply:
             "model": model,
         }
 
-    def whole(self) -> bytes:
+    def whole(self, cached_tokens: int) -> bytes:
         generation = self._generation
         said = self._message(0, generation.output_tokens)
         message = {"role": "assistant", "content": None} | said
         content = {"message": message} if generation.chat else {"text": said["content"]}
         choices = [_choice(index, content, generation.finish_reason) for index in range(generation.choices)]
-        usage = self._usage(generation.output_tokens * generation.choices)
+        usage = self._usage(generation.output_tokens * generation.choices, cached_tokens)
         return codec.dumps({**self._envelope, "choices": choices, "usage": usage})
 
     def opening(self) -> bytes:
@@ -43,9 +43,9 @@ class Reply:
             return self._piece(start, stop)
         return b"".join(self._piece(at, at + 1) for at in range(start, stop))
 
-    def closing(self) -> bytes:
+    def closing(self, cached_tokens: int) -> bytes:
         generation = self._generation
-        usage = self._usage(generation.output_tokens * generation.choices)
+        usage = self._usage(generation.output_tokens * generation.choices, cached_tokens)
         last = _event({**self._envelope, "choices": [], "usage": usage}) if generation.include_usage else b""
         return last + b"data: [DONE]\n\n"
 
@@ -81,9 +81,10 @@ class Reply:
             for index in range(self._generation.choices)
         )
 
-    def _usage(self, generated: int) -> dict[str, int]:
+    def _usage(self, generated: int, cached_tokens: int = 0) -> dict[str, Any]:
         prompt = self._generation.prompt_tokens
-        return {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated}
+        details = {"prompt_tokens_details": {"cached_tokens": cached_tokens}} if cached_tokens else {}
+        return {"prompt_tokens": prompt, "total_tokens": prompt + generated, "completion_tokens": generated, **details}
 
 
 def _choice(index: int, content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
@@ -114,7 +115,9 @@ def metrics(engine: Engine[Any], model: str) -> str:
         ("prompt_tokens_total", "counter", "prompt tokens read", engine.prompt_tokens_total),
         ("generation_tokens_total", "counter", "tokens generated", engine.generation_tokens_total),
     )
-    return "".join(
+    settings = f'enable_prefix_caching="True",engine="0",kv_cache_size_tokens="{engine.profile.kv_tokens}"'
+    cache = f"# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{{settings}}} 1.0\n"
+    return cache + "".join(
         f"# HELP vllm:{name} Simulated: {meaning}.\n# TYPE vllm:{name} {kind}\n"
         f'vllm:{name}{{engine="0",model_name="{label}"}} {float(value)}\n'
         for name, kind, meaning, value in series

@@ -168,7 +168,8 @@ class SimServer:
             generation, request_id=f"sim{uuid.uuid4().hex}", model=self.model, created=int(time.time())
         )
         self.requests_total += 1
-        job = self.engine.submit(time.monotonic(), generation.prompt_tokens, generation.output_tokens, asyncio.Event())
+        sizes = generation.prompt_tokens, generation.output_tokens
+        job = self.engine.submit(time.monotonic(), *sizes, asyncio.Event(), generation.parts)
         self._sync()
         try:
             if generation.stream:
@@ -179,7 +180,7 @@ class SimServer:
             while self.engine.generated(job) < job.output_tokens:
                 await self._wait(job)
             self.on_whole_answer(reply.id, first_token_at)
-            return _json(reply.whole())
+            return _json(reply.whole(job.cached_tokens))
         finally:
             self.engine.cancel(time.monotonic(), job)
             self._sync()
@@ -198,7 +199,7 @@ class SimServer:
                     continue
                 data = (b"" if sent else reply.opening()) + reply.tokens(sent, min(ready, generation.output_tokens))
                 sent = ready
-                await response.write(data + (reply.closing() if sent == job.output_tokens else b""))
+                await response.write(data + (reply.closing(job.cached_tokens) if sent == job.output_tokens else b""))
             await response.write_eof()
         return response
 

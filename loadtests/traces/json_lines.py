@@ -43,5 +43,4 @@ class JsonLines(Table):
 
 
 def _cell(value: Any) -> str:
-    """Lists of prefix hashes are most of a published trace, and are never read."""
-    return "" if value is None else "[...]" if isinstance(value, list) else str(value).strip()
+    return "" if value is None else str(value).strip()

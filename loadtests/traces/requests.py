@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fallback_ladder.loadtests.plan.fleet import Fleet
 from fallback_ladder.loadtests.plan.traffic import Request
+from fallback_ladder.loadtests.traces import blocks
 from fallback_ladder.loadtests.traces.columns import UNITS, Counts, Times
 from fallback_ladder.loadtests.traces.json_lines import JsonLines, is_json
 from fallback_ladder.loadtests.traces.layout import Layout, settle_unit
@@ -18,7 +19,8 @@ from fallback_ladder.loadtests.traces.router_log import RouterLog, TraceRow, is_
 from fallback_ladder.loadtests.traces.table import Csv, Table, mistake_in, opened
 
 _HEADER = "`time,prompt_tokens,answer_tokens`"
-_TABLE = "create table requests (at real, prompt integer, answer integer, stream, tenant, priority)"
+_TABLE = "create table requests (at real, prompt integer, answer integer, stream, tenant, priority, hash_ids)"
+_Stored = tuple[*TraceRow, str | None]
 
 
 class RequestTrace:
@@ -37,7 +39,7 @@ class RequestTrace:
             if fleet and not layout.columns and is_router_log(text):
                 log = RouterLog(str(path), fleet.name, fleet.tenants, store)
                 log.read(text)
-                store.executemany("insert into requests values (?, ?, ?, ?, ?, ?)", log.rows())
+                store.executemany("insert into requests values (?, ?, ?, ?, ?, ?, null)", log.rows())
                 self.notes += log.notes
             else:
                 table = JsonLines(str(path), text) if is_json(text) else Csv(str(path), text, layout.is_header, _HEADER)
@@ -68,25 +70,31 @@ class RequestTrace:
                 column.survey(row)
         if times.is_offset and times.unit is None:
             self.notes.append(f"In {self.name}, {settle_unit(table, times)}")
-        values = ([column.read(row) for column in columns] for row in table.rows())
-        store.executemany("insert into requests values (?, max(?, 1), max(?, 1), true, null, null)", values)
+        hashes = table.column(blocks.COLUMN)
+        values = (
+            [*(column.read(row) for column in columns), "" if hashes is None else "".join(row[1][hashes : hashes + 1])]
+            for row in table.rows()
+        )
+        store.executemany("insert into requests values (?, max(?, 1), max(?, 1), true, null, null, ?)", values)
         return times
 
     def repeated(self, seconds: float, speed: float = 1.0) -> Iterator[Request]:
         """The trace end to end, `speed` times as fast, for as long as asked."""
         for turn in count():
-            for at, prompt_tokens, answer_tokens, stream, tenant, priority in self._once():
+            reader = blocks.Blocks(turn)
+            for at, prompt_tokens, answer_tokens, stream, tenant, priority, hash_ids in self._once():
                 if (at := (at - self._first + turn * self.seconds) / speed) >= seconds - 1e-6:
                     return
-                yield Request(at, prompt_tokens, answer_tokens, bool(stream), tenant=tenant, priority=priority)
+                request = Request(at, prompt_tokens, answer_tokens, bool(stream), tenant=tenant, priority=priority)
+                yield reader.add_to(request, hash_ids) if hash_ids else request
 
-    def _once(self) -> Iterator[TraceRow]:
+    def _once(self) -> Iterator[_Stored]:
         with closing(sqlite3.connect(self._file)) as store:
             rows = store.execute("select * from requests order by at, rowid")
             yield from _spread(rows) if self._is_spread else rows
 
 
-def _spread(rows: Iterator[TraceRow]) -> Iterator[TraceRow]:
+def _spread(rows: Iterator[_Stored]) -> Iterator[_Stored]:
     for minute, group in groupby(rows, lambda row: row[0]):
         requests = [row[1:] for row in group]
         for place, request in enumerate(requests):

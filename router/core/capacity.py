@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from fallback_ladder.router.core.occupancy import Occupancy, Occupant
+from fallback_ladder.router.core.warmth import Visit, Warmth
 from fallback_ladder.rungs.engines.facts import Load
 
 MIN_WEIGHT = 128
@@ -37,7 +38,7 @@ class Flight:
     """One request on one server."""
 
     started: float
-    weight: int  # its prompt's tokens, or MIN_WEIGHT if that is more
+    weight: int  # the tokens that the server must still prefill, or MIN_WEIGHT if that is more
     buffered: bool  # the server may work on it without sending anything: it is not streamed, or may call a tool
     prefill_deadline: float  # until then the server may be reading its prompt, which advances no token counter
     first_token_deadline: float
@@ -46,13 +47,14 @@ class Flight:
     counted: bool = False  # its weight has gone into the rate
     answering: bool = False  # its first output has arrived
     paused: bool = False  # the client is not reading
+    visit: Visit | None = None  # for a long prompt
 
 
 class Capacity:
     """One server, whichever rungs name its URL.
 
-    - A request is waiting until its first token, and weighs as much as its prompt. A buffered request gives no first
-      token, so it is waiting while the server reports a queue that is long enough to hold it.
+    - A request is waiting until its first token, and weighs what is not warm of its prompt. A buffered request gives
+      no first token, so it is waiting while the server reports a queue that is long enough to hold it.
     - The queue is full when our waiting weight would take longer than the queue limit to clear, at the rate at which
       weight has lately been clearing. It is also full when other clients' waiting requests would take that long.
     - A sign of life is output, a passed canary, a token counter that advances, or KV cache use that rises. The last
@@ -66,6 +68,7 @@ class Capacity:
         self.occupants: dict[Flight, Occupant] = {}  # those of them that have a claim
         self.low: dict[Flight, Occupant] = {}  # those of them whose priority is `low`
         self.occupancy = Occupancy()
+        self.warmth = Warmth()
         self.last_opening = -math.inf  # when one of them last started or left, which lets the server's queue move up
         self.elsewhere = 0  # in flight from this router's other replicas
         self.canaries = 0
@@ -102,6 +105,9 @@ class Capacity:
     def release(self, flight: Flight, now: float) -> None:
         self._stop_waiting(flight, now, cleared=False)
         self.flights.pop(flight, None)
+        if visit := flight.visit:
+            flight.visit = None
+            visit.warmth.end(visit, flight.answering, now)
         self.last_opening = now
 
     def alive(self, now: float) -> None:
@@ -120,6 +126,7 @@ class Capacity:
     def report(self, load: Load, now: float) -> None:
         """Take in what a probe read from the server's gauges."""
         earlier, self.load = self.load, load
+        self.warmth.cache_tokens = load.cache_tokens
         if earlier.kv_usage is not None and (load.kv_usage or 0) > earlier.kv_usage:
             self.alive(now)
         if load.progress is not None:
@@ -150,6 +157,7 @@ class Capacity:
     def forget_server(self) -> None:
         """It fell, and whatever comes back at this URL may be another server."""
         self.load, self._foreign, self._progress = UNKNOWN_LOAD, 0, None
+        self.warmth = Warmth()
         self._cleared.clear()
         self._cleared_weight = 0
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from msgspec import Struct
 
 from fallback_ladder.models.spec import Task
-from fallback_ladder.router.core.capacity import KV_FULL, MIN_WEIGHT, Capacity, Flight
+from fallback_ladder.router.core.capacity import ASSUMED_RATE, KV_FULL, MIN_WEIGHT, Capacity, Flight
 from fallback_ladder.router.core.health import Health, State
 from fallback_ladder.router.core.need import TOKENS_PER_EXTRA_SECOND, Need, Origin, Reason
 from fallback_ladder.router.core.reference import Sample
@@ -126,7 +126,15 @@ class Endpoint:
             return False
         if self.is_cpu and capacity.flights and not self._finishes_in_time(need, alone=False):
             return False
+        if need.prefixes and capacity.share.replicas == 1 and capacity.warmth.holds(need.prefixes):
+            # The prefill that it saves is worth a longer wait. With other replicas, that saving is too uncertain.
+            without += min(self.reused_tokens(need), round(self.timings.max_queue_seconds * ASSUMED_RATE))
         return not self.is_queue_full(now, without)
+
+    def reused_tokens(self, need: Need) -> int:
+        """How much of the prompt needs no prefill. Only a server that states a prefix cache is counted on."""
+        warmth = self.capacity.warmth
+        return warmth.warm_tokens(need.prefixes) if warmth.cache_tokens else 0
 
     def is_closed(self, now: float) -> bool:
         """Whether it is full in a way that ending one of its requests would not mend."""
@@ -148,14 +156,17 @@ class Endpoint:
         return Deadlines(min(first_token, total), timings.stall_timeout_seconds * factor, total, move)
 
     def begin(self, need: Need, now: float) -> Flight:
+        reused = self.reused_tokens(need) if need.prefixes else 0
         flight = Flight(
             started=now,
-            weight=max(need.tokens_to_read, MIN_WEIGHT),
+            weight=max(need.tokens_to_read - reused, MIN_WEIGHT),
             # A batch is backlog until its answer, as a stream is until its first token. A CPU is judged by its speed.
             buffered=self.is_cpu if need.batch_tokens else _is_buffered(need),
             prefill_deadline=now + need.tokens_to_read / self.traits.slowest_prefill,
             first_token_deadline=now + self.deadlines(need).first_token,
         )
+        if need.prefixes:
+            flight.visit = self.capacity.warmth.begin(need.prefixes, self.capacity.share.replicas, now)
         self.in_flight += 1
         self.health.has_served = True
         self.capacity.admit(flight)

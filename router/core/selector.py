@@ -1,14 +1,15 @@
 """Which endpoint takes a request now.
 
 The highest rung with an `up` endpoint that fits and has room; failing that, the highest with a `recovering` one.
+A long prompt passes endpoints where it would evict other sessions. If that leaves none, it takes the lowest of them.
 """
 
 import math
-import zlib
 
 from msgspec import Struct, field
 
 from fallback_ladder.router.core import priority
+from fallback_ladder.router.core.affinity import best_of, is_welcome
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.ladder import LadderState, RungState
@@ -16,8 +17,6 @@ from fallback_ladder.router.core.need import Need, Reason
 from fallback_ladder.router.core.tenants import Priority
 from fallback_ladder.rungs.config import LocalRung
 
-# A conversation leaves its endpoint when that holds more than this many times the idlest one's load, plus the slack.
-BUSIER_FACTOR, BUSIER_SLACK = 1.25, 4
 # When a rung's endpoints give different reasons, the earliest here speaks for the rung.
 _TELLING_FIRST = (Reason.FULL, Reason.FAILED, Reason.TIMEOUT, Reason.REJECTED, Reason.RECOVERING, Reason.DOWN)
 
@@ -41,21 +40,29 @@ def place(ladder: LadderState, need: Need, tried: Tried, now: float, waited: flo
         return Placement(is_over_limit=True)
     placement = Placement()
     standby: list[tuple[RungState, list[Endpoint]]] = []
+    crowded: tuple[RungState, list[Endpoint]] | None = None
     for rung in ladder.rungs:
         ready, recovering, reason = _survey(rung, need, tried, now, placement)
         if (ready or recovering) and _is_held(rung, placement, waited):
             ready, recovering, reason = [], [], Reason.HELD
+        if ready and need.prefixes:
+            if crowded and waited < rung.config.overflow_after_seconds:
+                ready, recovering, reason = [], [], Reason.HELD
+            elif welcoming := [endpoint for endpoint in ready if is_welcome(endpoint, need, now)]:
+                ready = welcoming
+            else:
+                crowded, ready, reason = (rung, ready), [], Reason.FULL
         if ready:
             _choose(placement, rung, ready, need, now)
             return placement
         if recovering:
             standby.append((rung, recovering))
         placement.reasons[rung.name] = reason
-    if standby:
-        rung, recovering = standby[0]
+    if crowded or standby:
+        rung, endpoints = crowded or standby[0]
         above = ladder.rungs[: ladder.rungs.index(rung)]
         placement.reasons = {better.name: placement.reasons[better.name] for better in above}
-        _choose(placement, rung, recovering, need, now)
+        _choose(placement, rung, endpoints, need, now)
     return placement
 
 
@@ -148,26 +155,6 @@ def _is_held(rung: RungState, placement: Placement, waited: float) -> bool:
 def _choose(placement: Placement, rung: RungState, endpoints: list[Endpoint], need: Need, now: float) -> None:
     if need.claim:
         endpoints = [endpoint for endpoint in endpoints if priority.is_free(endpoint, need, now)] or endpoints
-    placement.rung, placement.endpoint = rung, endpoints[0] if len(endpoints) == 1 else _best_of(endpoints, need)
+    placement.rung, placement.endpoint = rung, endpoints[0] if len(endpoints) == 1 else best_of(endpoints, need, now)
     if need.claim:
         placement.displaces = not placement.endpoint.has_room(need, now)
-
-
-def _best_of(endpoints: list[Endpoint], need: Need) -> Endpoint:
-    idlest = min(endpoints, key=_busyness)
-    if need.conversation is None:
-        return idlest
-    # Rendezvous hashing: every replica agrees, and losing an endpoint moves only its own conversations.
-    conversation = need.conversation
-    home = max(endpoints, key=lambda endpoint: _mix(conversation ^ zlib.crc32(endpoint.url.encode())))
-    return home if _busyness(home) <= _busyness(idlest) * BUSIER_FACTOR + BUSIER_SLACK else idlest
-
-
-def _busyness(endpoint: Endpoint) -> int:
-    return len(endpoint.capacity.flights) + endpoint.capacity.elsewhere
-
-
-def _mix(value: int) -> int:
-    for _ in range(2):
-        value = (value ^ value >> 29) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
-    return value

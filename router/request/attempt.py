@@ -90,6 +90,8 @@ class Attempt:
         """Add the tokens of the call that has just ended. `usage` is what the server reported, if anything."""
         usage = usage if type(usage) is dict else {}
         prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
+        if prompt and (visit := self.flight.visit):
+            visit.warmth.calibrate(self._need.prompt_tokens, prompt)
         if prompt or self._was_read:
             self._prompt_tokens += prompt or self._need.tokens_to_read
             self._completion_tokens += completion or estimated_answer

@@ -35,3 +35,4 @@ class Load:
     progress: float | None = None  # a counter that advances while the engine works
     prefill_speed: float | None = None  # tokens a second, for one request
     decode_speed: float | None = None
+    cache_tokens: int | None = None  # the size of its KV cache, if it keeps prompts there for reuse

@@ -14,9 +14,11 @@ class Series(NamedTuple):
     labels: bytes
     value: float
 
+    def by_label(self) -> dict[str, str]:
+        return {name.decode(): value.decode(errors="replace") for name, value in _LABEL.findall(self.labels)}
+
     def label(self, name: str) -> str:
-        values: dict[bytes, bytes] = dict(_LABEL.findall(self.labels))
-        return values.get(name.encode(), b"").decode(errors="replace")
+        return self.by_label().get(name, "")
 
 
 class Gauges:

@@ -10,7 +10,8 @@ from fallback_ladder.rungs.transport.upstream import Caller
 
 _RUNNING, _WAITING, _KV = "sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"
 _LIVE_TOKENS, _GENERATED = "sglang:realtime_tokens_total", "sglang:generation_tokens_total"
-_GAUGES = Gauges(_RUNNING, _WAITING, _KV, _LIVE_TOKENS, _GENERATED)
+_KV_TOKENS = "sglang:max_total_num_tokens"
+_GAUGES = Gauges(_RUNNING, _WAITING, _KV, _LIVE_TOKENS, _GENERATED, _KV_TOKENS)
 
 
 class Sglang(SelfHosted):
@@ -34,7 +35,9 @@ class Sglang(SelfHosted):
             )
         # generation_tokens_total moves only when a request ends, so by itself it would make a long answer look hung.
         progress = total(found[_LIVE_TOKENS] + found[_GENERATED]) if found[_LIVE_TOKENS] else None
-        return Load(whole(running), whole(waiting), highest(kv), progress)
+        caches = _one_for_each_rank(found[_KV_TOKENS])  # with several, a session may meet another at each turn
+        cache_tokens = count(whole(caches)) if len(caches) == 1 else None
+        return Load(whole(running), whole(waiting), highest(kv), progress, cache_tokens=cache_tokens)
 
 
 async def _ranks(caller: Caller) -> list[Any]:

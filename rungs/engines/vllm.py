@@ -3,7 +3,7 @@ from typing import Any
 
 from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.engines.facts import Load, Traits
-from fallback_ladder.rungs.engines.gauges import Gauges, highest, total, whole
+from fallback_ladder.rungs.engines.gauges import Gauges, Series, highest, total, whole
 from fallback_ladder.rungs.engines.plain import SelfHosted
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 from fallback_ladder.rungs.transport.upstream import Caller
@@ -11,7 +11,8 @@ from fallback_ladder.rungs.transport.upstream import Caller
 _RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 _KV, _OLD_KV = "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"
 _GENERATED, _PREFILLED = "vllm:generation_tokens_total", "vllm:prompt_tokens_total"
-_GAUGES = Gauges(_RUNNING, _WAITING, _KV, _OLD_KV, _GENERATED, _PREFILLED)
+_CACHE = "vllm:cache_config_info"
+_GAUGES = Gauges(_RUNNING, _WAITING, _KV, _OLD_KV, _GENERATED, _PREFILLED, _CACHE)
 
 
 class Vllm(SelfHosted):
@@ -43,4 +44,16 @@ class Vllm(SelfHosted):
             waiting=whole(found[_WAITING]),
             kv_usage=highest(found[_KV] + found[_OLD_KV]),
             progress=total(found[_GENERATED] + found[_PREFILLED]),
+            cache_tokens=_cache_tokens(found[_CACHE]),
         )
+
+
+def _cache_tokens(engines: list[Series]) -> int | None:
+    """None for several engines behind one URL, since a session may meet another at each turn."""
+    if len(engines) != 1 or (labels := engines[0].by_label()).get("enable_prefix_caching") != "True":
+        return None
+    stated, blocks, block_size = (
+        int(text) if (text := labels.get(name, "")).isdecimal() and len(text) < 16 else 0
+        for name in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
+    )
+    return stated or blocks * block_size or None

@@ -34,7 +34,7 @@ def of_messages(messages: list[Json], tools: bytes, prompt_tokens: int) -> Prefi
         identity, tokens = _extend(identity, text), tokens + estimate_tokens(text)
         if follows_answer:
             break
-    return (*(prefix for prefix in dict(found).items() if prefix[1]), (identity, prompt_tokens))
+    return (*dict(found).items(), (identity, prompt_tokens))
 
 
 def of_text(prompt: str, prompt_tokens: int) -> Prefixes:
