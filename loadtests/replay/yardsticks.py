@@ -145,7 +145,7 @@ class Oracle(Yardstick):
             return 0.0
         queued = [leg.job for leg in legs if leg.first_token_at is None and not leg.is_over]
         profile = engine.profile
-        cold = (job.prompt_tokens - self._cached(engine, job) for job in queued)
+        cold = (job.prompt_tokens - self._reusable(engine, job) for job in queued)
         seconds = sum(cold) / profile.prefill_tokens_per_second
         if held >= engine.slots or engine.is_short_of_kv:  # each must also wait for an answer to end
             batch = engine.slots if held >= engine.slots else max(engine.running, 1)
@@ -154,7 +154,7 @@ class Oracle(Yardstick):
         return seconds / engine.speed
 
     @staticmethod
-    def _cached(engine: Engine[Client], job: Job[Client]) -> int:
+    def _reusable(engine: Engine[Client], job: Job[Client]) -> int:
         is_unknown = job.parts and job.phase is Phase.QUEUED
         return engine.cache.reusable(job.parts, job.prompt_tokens) if is_unknown else job.cached_tokens
 
