@@ -19,7 +19,6 @@ from fallback_ladder.rungs.similar.messages import Find, Found, Learn, Learned, 
 from fallback_ladder.rungs.similar.pace import Pace, Reading
 
 MAX_BACKLOG_BYTES = 32 * 2**20
-_OVERHEAD_BYTES = 300  # for each answer in the backlog
 _LOOKUP_SECONDS = 0.025  # for judging how many lookups can be waiting and still end in time
 _PAUSE_SECONDS = 0.05
 _RESTART_SECONDS = (0.5, 120.0)  # the first and the longest wait; each failure doubles it
@@ -78,7 +77,7 @@ class Similar:
             self.dropped += 1
             return
         self._backlog.append(live := LiveAnswer(key, tenant, dumps(body), answer, rungs, time.time()))
-        self._backlog_bytes += _size(live)
+        self._backlog_bytes += live.size
 
     async def find(self, tenant: str | None, body: Json, seconds: float) -> list[Match]:
         """`seconds` is how long the caller will wait. Raises Unavailable or Overloaded."""
@@ -151,7 +150,7 @@ class Similar:
                 await asyncio.sleep(_PAUSE_SECONDS)
                 continue
             batch = [self._backlog.popleft() for _ in range(count)]
-            self._backlog_bytes -= sum(map(_size, batch))
+            self._backlog_bytes -= sum(live.size for live in batch)
             self._being_learned = count
             messages.send(writer, Learn(batch))
             pace.charge(began, await costs.get())
@@ -159,10 +158,6 @@ class Similar:
 
     def _reading(self) -> Reading:
         return Reading(time.monotonic(), time.process_time(), self._offered)
-
-
-def _size(live: LiveAnswer) -> int:
-    return len(live.body) + len(live.answer) + _OVERHEAD_BYTES
 
 
 def _spawn(connection: socket.socket) -> subprocess.Popen[bytes]:

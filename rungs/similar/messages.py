@@ -28,6 +28,11 @@ class LiveAnswer(Struct, array_like=True, gc=False):
     rungs: Sequence[str]
     at: float  # Unix time
 
+    @property
+    def size(self) -> int:
+        """About what it takes in memory."""
+        return len(self.body) + len(self.answer) + 300
+
 
 class Learn(Struct, tag=True):
     answers: list[LiveAnswer]

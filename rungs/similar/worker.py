@@ -21,7 +21,7 @@ from fallback_ladder.rungs.similar.record import Record
 from fallback_ladder.rungs.similar.store import Records
 
 _FOLLOW_SECONDS = 4.0
-_MAX_FIRSTS, _MAX_FIRST_BYTES = 256, 64_000
+_MAX_FIRSTS_BYTES = 16 * 2**20
 
 
 class Worker:
@@ -30,6 +30,7 @@ class Worker:
         self.inbox: dict[type, asyncio.Queue[messages.Message]] = {Learn: asyncio.Queue(), Find: asyncio.Queue()}
         self.records, self._history = Records(setup), History(setup.max_wrong)
         self._firsts: OrderedDict[bytes, LiveAnswer] = OrderedDict()  # for each context that has been seen only once
+        self._firsts_bytes = 0
 
     def configure(self, setup: Setup) -> None:
         self.setup = setup
@@ -68,11 +69,12 @@ class Worker:
         """Most conversations have a history that never comes again, so nothing is embedded until a context does."""
         key = self._key(live.tenant, body := loads(live.body))
         if first := self._firsts.pop(key, None):
+            self._firsts_bytes -= first.size
             await self._learn(key, loads(first.body), first)
-        elif not self._history.knows(context_id(key)) and len(live.body) + len(live.answer) <= _MAX_FIRST_BYTES:
-            self._firsts[key] = live
-            if len(self._firsts) > _MAX_FIRSTS:
-                self._firsts.popitem(last=False)
+        elif not self._history.knows(context_id(key)):
+            self._firsts[key], self._firsts_bytes = live, self._firsts_bytes + live.size
+            while self._firsts_bytes > _MAX_FIRSTS_BYTES:
+                self._firsts_bytes -= self._firsts.popitem(last=False)[1].size
             return
         await self._learn(key, body, live)
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from fallback_ladder.rungs.similar import client, pace
+from support.dialects import RESPONSES
 from support.router import ladder_file, until
 from support.stage import save
 
@@ -73,7 +74,7 @@ def workers():
     return [child for child in children if "similar.worker" in " ".join(child.as_dict(["cmdline"])["cmdline"] or ())]
 
 
-async def test_it_learns_from_live_answers_and_answers_a_new_question_in_an_outage(serve, gpu, cache):
+async def test_it_learns_from_live_answers_and_answers_a_new_question_in_an_outage(serve, gpu, cache, monkeypatch):
     router = await serve({"gpu": gpu, "cached": cache, "similar": SIMILAR}, keys=KEYS, key=KEYS[0]["key"])
     assert "answers nothing: 0 new questions are too little evidence" in (await settled(router))["notice"]
     await router.ask("How do I reset my password!")
@@ -97,6 +98,8 @@ async def test_it_learns_from_live_answers_and_answers_a_new_question_in_an_outa
         assert "They asked" not in str(seen.whole or seen.chunks)
     assert await router.metric("ladder_requests_total", rung="similar", outcome="cached") == 2
     assert (await router.ask("how should i track order 1234?")).text == ANSWERS["track order 1234"]
+    translated = await RESPONSES.ask(router, NEW, stream=True, headers={"authorization": f"Bearer {router.key}"})
+    assert (translated.text, translated.headers["x-ladder-rung"]) == (RIGHT, "similar")
 
     for question in ("how should i track order 1243?", "how do i not reset my password?", "why is the sky blue?"):
         assert await why_not(router, question) == "miss"
@@ -116,6 +119,9 @@ async def test_it_learns_from_live_answers_and_answers_a_new_question_in_an_outa
 
     await until(lambda: len(records(cache)) == 22)
     assert not any(word in record for record in records(cache) for word in (b"password", b"cactus", b"1234"))
+
+    monkeypatch.setattr(client, "_SILENT_SECONDS", 0.01)  # less than the time between its reports
+    await router.until_rung("similar", state="down", reason="its process hung, and is being restarted")
 
 
 def records(cache):
