@@ -143,8 +143,11 @@ class Board:
         """Every replica sees the same falls and climbs, so only one's are counted."""
         self._source = report.source
         for event in report.events:
-            self._history.events.append(event)
-            self._add((TRANSITIONS, event["ladder"], event["rung"], event["to"]), 1, now)
+            if "to" in event:
+                self._history.events.append(event)
+                self._add((TRANSITIONS, event["ladder"], event["rung"], event["to"]), 1, now)
+            else:
+                self._history.add_server_event(event)
         self._alerts &= report.ladders.keys()
         # An all-clear needs a good rung, not just a short count: a new leader counts from its own start.
         news = {

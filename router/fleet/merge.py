@@ -1,18 +1,21 @@
-"""One status from every replica's report: the leader's states, and everyone's load."""
+"""One status from every replica's report: the leader's states, everyone's load, and a verdict on each ladder."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 
 from fallback_ladder.router.fleet.messages import Report
 from fallback_ladder.router.live.drains import Drain
+from fallback_ladder.router.observe.forecast import forecast
 from fallback_ladder.router.observe.history import History
+from fallback_ladder.router.observe.verdict import judge, judge_unrouted
 from fallback_ladder.router.observe.view import Json
+from fallback_ladder.router.observe.words import drain_command
 
 _LOADS = ("in_flight", "waiting")
 
 
 def merge_status(
-    reports: Sequence[Report], alerts: Collection[str], drains: Iterable[Drain], history: History, now: float
+    reports: Sequence[Report], alerts: Collection[str], drains: Sequence[Drain], history: History, now: float
 ) -> Json:
     leader, ladders = reports[0], {}
     for name, ladder in leader.ladders.items():
@@ -24,17 +27,38 @@ def merge_status(
             "tenants": _merge_tenants(ladder["tenants"], views),
         }
         history.annotate(name, ladders[name], now)
+    _annotate_drains(ladders, drains)
+    for ladder in ladders.values():
+        ladder |= {"verdict": judge(ladder), "forecast": forecast(ladder, now)}
     refusals = (report.config["refused"] for report in reports if report.config["refused"])
     refused = next(refusals, None)
     return {
         "time": now,
         "ladders": ladders,
         "config": leader.config | {"valid": refused is None, "refused": refused},
+        "warning": judge_unrouted(history.unrouted(now)),
         "replicas": len(reports),
         "isolated": False,
         "draining": leader.is_draining,
         "drains": [{"ladder": d.ladder, "rung": d.rung, "endpoint": d.endpoint, "until": d.until} for d in drains],
     }
+
+
+def _annotate_drains(ladders: Json, drains: Sequence[Drain]) -> None:
+    """Give each rung its drain, the other rungs that a drain would take with it, and the commands."""
+    users: dict[str, dict[str, Json]] = defaultdict(dict)  # of each set of servers, by LADDER/RUNG
+    for name, ladder in ladders.items():
+        for rung in ladder["rungs"]:
+            target = f"{name}/{rung['name']}"
+            users[rung["same_as"] or target][target] = rung
+    for source, rungs in users.items():
+        for target, rung in rungs.items():
+            own = [drain for drain in drains if f"{drain.ladder}/{drain.rung}" in (source, target)]
+            is_whole, ends = any(drain.endpoint is None for drain in own), [drain.until for drain in own]
+            rung["shared_with"] = [other for other in rungs if other != target]
+            rung["drain"] = {"until": max(filter(None, ends)) if all(ends) else None} if own else None
+            rung["drain_command"] = drain_command(target) if rung["enabled"] and not is_whole else None
+            rung["undo_command"] = drain_command(target, "--undo") if own else None
 
 
 def _merge_rung(rung: Json, views: list[Json]) -> Json:

@@ -1,10 +1,15 @@
-// Polls the status and draws it. Every string from the router becomes a text node, never markup.
+// Polls the status and draws it. The router does the judging, so that this page and `ladder status` agree.
+// Every string from the router becomes a text node, never markup.
 
 const POLL_MS = 1000;
 const STALE_MS = 4000;
 const TIMEOUT_MS = 10000;
 const KEY = "fallback-ladder-key";
-const MARKS = { up: "●", recovering: "◐", draining: "○", down: "✕", full: "▲", degraded: "▼", alert: "!" };
+const DEFAULT_URL = "http://127.0.0.1:8000"; // of the `ladder` command
+const MARKS = {
+  up: "●", recovering: "◐", draining: "○", down: "✕", full: "▲",
+  healthy: "●", warning: "▲", degraded: "▼", degraded_too_long: "▼", failing: "!", outage: "✕",
+};
 const $ = (selector) => document.querySelector(selector);
 
 // Elements
@@ -23,7 +28,12 @@ const svg = (tag, attributes, ...children) =>
 function patch(old, fresh) {
   const children = [...fresh.childNodes];
   children.forEach((child, index) => {
+    // A ladder or a rung that changes place takes its elements along, so that an open command stays its own.
+    const key = child.dataset?.key;
+    const moved = key && [...old.children].find((each) => each.dataset.key === key);
+    if (key && moved !== old.childNodes[index]) old.insertBefore(moved ?? child, old.childNodes[index] ?? null);
     const before = old.childNodes[index];
+    if (before === child) return;
     if (!before) return old.append(child);
     if (before.nodeName !== child.nodeName) return before.replaceWith(child);
     if (child.nodeType === Node.TEXT_NODE) return before.data !== child.data && (before.data = child.data);
@@ -59,39 +69,22 @@ const latency = (seconds) => (seconds === null ? "–" : seconds < 1 ? `${Math.r
 const load = ({ in_flight, limit }) => (limit ? `${in_flight} of ${limit}` : `${in_flight}`);
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const isSimulated = (rung) => rung.endpoints.some((endpoint) => endpoint.simulated);
-const lately = ({ traffic }) => sum(traffic.unanswered.slice(-60 / traffic.step_seconds));
 const drainEnd = (drain, now) => (drain.until ? `for another ${duration(drain.until - now)}` : "until undone");
 
-// The rungs above the one that is serving: all of them, if none is.
-function passedOver(ladder) {
-  const index = ladder.rungs.findIndex((rung) => rung.name === ladder.rung);
-  return index < 0 ? ladder.rungs : ladder.rungs.slice(0, index);
+const worstFirst = (status) => Object.entries(status.ladders).sort(([, a], [, b]) => b.verdict.severity - a.verdict.severity);
+const hiddenByDrain = ({ state, health }) => state === "draining" && ["down", "recovering"].includes(health);
+
+// What a server says of itself, which covers its other clients too.
+function reported({ running, waiting, kv_usage }) {
+  const parts = [running !== null && `${running} running`, waiting !== null && `${waiting} waiting`, kv_usage !== null && `KV cache ${percent(kv_usage)}`];
+  return parts.filter(Boolean).join(", ");
 }
 
-function why(ladder) {
-  const serving = ladder.rungs.find((rung) => rung.name === ladder.rung);
-  const [top, ...others] = passedOver(ladder);
-  return [
-    top && `${top.name} is ${top.state}${top.cause ? ` (${top.cause})` : ""}: ${top.reason}`,
-    others.map((rung) => `${rung.name} is ${rung.state}`).join(", "),
-    !top && !serving.full && "It is the top rung",
-    serving?.state === "recovering" && `${serving.name} is still recovering, and no server is up`,
-    serving?.full && `${serving.name} is full, so new requests go elsewhere or wait`,
-    ladder.waiting && `${count(ladder.waiting, "request")} waiting for room`,
-    lately(ladder) && `${count(lately(ladder), "request")} unanswered in the last minute`,
-  ];
-}
-
-function climb(ladder, drains, now) {
-  const better = ladder.rungs.filter((rung) => passedOver(ladder).includes(rung) || rung.name === ladder.rung);
-  const rising = better.find((rung) => rung.promotion);
-  if (rising) return `To ${rising.name} in about ${duration(rising.promotion.seconds)}`;
-  const [top] = passedOver(ladder);
-  if (!top) return "–";
-  if (top.state !== "draining") return `When ${top.name} answers again and passes its streak of probes`;
-  const drain = drains.find((each) => each.rung === top.name);
-  if (drain?.until) return `When the drain of ${top.name} ends, in ${duration(drain.until - now)}`;
-  return `When ${top.name} is put back in service`;
+// The router has quoted its part of a command. The address is this page's own.
+function withUrl(command) {
+  const url = new URL(".", location).href.replace(/\/$/, "");
+  const quoted = /^[\w@%+=:,./-]+$/.test(url) ? url : `'${url.replaceAll("'", `'"'"'`)}'`;
+  return url === DEFAULT_URL ? command : `${command} --url ${quoted}`;
 }
 
 // Parts of the page
@@ -113,64 +106,90 @@ function strip(counts, peak, minutes) {
 function servers(rung) {
   const facts = (endpoint) =>
     [endpoint.model, endpoint.simulated ? "simulated" : endpoint.engine, endpoint.name ?? endpoint.url].filter(Boolean).join(" · ");
-  if (rung.endpoints.length < 2) {
-    const floor = { cache: "earlier answers", static: "a fixed reply" }[rung.kind];
+  if (Math.max(rung.endpoints.length, rung.servers?.wanted ?? 0) < 2) {
+    const floor = { cache: "earlier answers", similar: "earlier answers to similar questions", static: "a fixed reply" }[rung.kind];
     return h("p", { class: "soft small" }, floor ?? rung.endpoints.map(facts));
   }
-  const up = rung.endpoints.filter((endpoint) => endpoint.state === "up").length;
   const item = (endpoint) =>
-    h("li", {}, state(endpoint.state), endpoint.full && state("full"), ` ${load(endpoint)} in flight`,
-      h("p", {}, facts(endpoint)), h("p", {}, endpoint.reason));
-  return h("details", { class: "soft small" },
-    h("summary", {}, `${up} of ${rung.endpoints.length} ${isSimulated(rung) ? "simulated " : ""}servers up`),
+    h("li", {}, state(endpoint.state), hiddenByDrain(endpoint) && state(endpoint.health), endpoint.full && state("full"),
+      [` ${load(endpoint)} in flight`, reported(endpoint)].filter(Boolean).join(", "),
+      h("p", {}, facts(endpoint)), h("p", {}, endpoint.reason), hiddenByDrain(endpoint) && h("p", {}, endpoint.problem));
+  const { up, wanted } = rung.servers;
+  return h("details", { class: "servers soft small" },
+    h("summary", { class: up < wanted && "short" }, `${up} of ${wanted || rung.endpoints.length} ${isSimulated(rung) ? "simulated " : ""}servers up`),
     h("ul", {}, rung.endpoints.map(item)));
 }
 
+function commands({ name, drain_command: drain, undo_command: undo }) {
+  const line = (command, label) =>
+    h("p", { class: "command" }, h("code", {}, withUrl(command)), h("button", { "aria-label": `Copy the command to ${label} ${name}` }, "Copy"));
+  return [
+    undo && h("div", { class: "undo small" }, h("p", { class: "soft" }, "To undo the drain:"), line(undo, "undo the drain of")),
+    drain && h("details", { class: "drain small" }, h("summary", { class: "soft" }, "How to drain"), line(drain, "drain"),
+      h("p", { class: "soft" }, "Add --for 30m to end it by itself. An admin key goes in LADDER_API_KEY.")),
+  ];
+}
+
 function rungRow(rung, ladder, traffic) {
-  const { promotion } = rung;
+  const { promotion, spend_last_hour: spent } = rung;
   const isServing = rung.name === ladder.rung;
   const isLastGood = rung.name === ladder.degraded_below && rung !== ladder.rungs.at(-1);
-  const isModel = !["cache", "similar", "static"].includes(rung.kind);
-  return h("li", { class: `rung ${rung.state} ${isLastGood ? "last-good" : ""}`, "data-rung": rung.name, "aria-current": isServing },
+  const isModel = rung.servers !== null;
+  const sentences = new Set([!promotion && rung.reason, hiddenByDrain(rung) && rung.problem, rung.notice].filter(Boolean));
+  const look = rung.health === "down" ? "down" : rung.state;
+  return h("li", { class: `rung ${look} ${rung.kind} ${isLastGood ? "last-good" : ""}`, "data-rung": rung.name, "data-key": rung.name, "aria-current": isServing },
     h("div", { class: "rail" }),
     h("div", { class: "who" },
-      h("h3", {}, rung.name), " ", state(rung.state), " ", rung.full && state("full"), " ", isServing && h("span", { class: "here" }, "serving"),
+      h("h3", {}, rung.name), " ", state(rung.state), " ", hiddenByDrain(rung) && state(rung.health), " ",
+      rung.full && state("full"), " ", rung.over_budget && state("warning", "over limit"), " ",
+      isServing && h("span", { class: "here" }, "serving"),
       servers(rung),
-      rung.reason && !promotion && h("p", {}, rung.reason),
-      rung.notice && rung.notice !== rung.reason && h("p", {}, rung.notice),
+      rung.shared_with.length && h("p", { class: "soft small" }, `shares its servers, and any drain, with ${rung.shared_with.join(", ")}`),
+      h("div", {}, [...sentences].map((text) => h("p", {}, text))),
       promotion && h("p", { class: "promotion" },
         `${promotion.streak} of ${promotion.needed} good probes, up in about ${duration(promotion.seconds)}`,
-        meter(promotion.streak / promotion.needed))),
-    h("dl", { class: "figures" },
-      figure("Share, 1 min", percent(rung.share), meter(rung.share ?? 0)),
-      isModel && figure("In flight", load(rung), rung.limit && meter(rung.in_flight / rung.limit)),
-      isModel && figure("First token", latency(rung.first_token_seconds))),
+        meter(promotion.streak / promotion.needed)),
+      commands(rung)),
+    h("div", { class: "numbers" },
+      h("dl", { class: "figures" },
+        figure("Share, 1 min", percent(rung.share), meter(rung.share ?? 0)),
+        isModel && figure("In flight", load(rung), rung.limit && meter(rung.in_flight / rung.limit)),
+        isModel && figure("First token", latency(rung.first_token_seconds))),
+      reported(rung) && h("p", { class: "reported small" },
+        h("span", { class: "soft" }, rung.endpoints.length > 1 ? "Servers report " : "Server reports "), reported(rung)),
+      spent && h("p", { class: "small" }, h("span", { class: "soft" }, "Spent in the last hour "), `${+spent.toPrecision(4)}`)),
     h("div", { class: "traffic" }, traffic(ladder.traffic.rungs[rung.name])));
 }
 
 function rungRows(ladder) {
-  const { rungs, unanswered, step_seconds } = ladder.traffic;
-  const peak = Math.max(...Object.values(rungs).flat(), ...unanswered);
+  const { rungs, unanswered, cancelled, rejected, step_seconds } = ladder.traffic;
+  const peak = Math.max(...Object.values(rungs).flat(), ...unanswered, ...cancelled, ...rejected);
   const minutes = (unanswered.length * step_seconds) / 60;
   const traffic = (counts) => strip(counts, peak, minutes);
-  const scale = peak ? `tallest bar: ${+(peak / step_seconds).toFixed(1)} req/s` : "no requests";
+  const scale = peak ? `tallest bar: ${+(peak / step_seconds).toPrecision(2)} req/s` : "no requests";
+  const apart = (tone, name, meaning, counts, ...more) =>
+    h("li", { class: `rung apart ${tone}`, "data-apart": name },
+      h("div", { class: "rail" }),
+      h("div", { class: "who" }, h("h3", {}, name), h("p", { class: "soft small" }, meaning)),
+      h("div", { class: "numbers" }, h("dl", { class: "figures" }, figure(`Last ${minutes} min`, sum(counts).toLocaleString("en")))),
+      h("div", { class: "traffic" }, traffic(counts), ...more));
   return h("ol", {},
     ladder.rungs.map((rung) => rungRow(rung, ladder, traffic)),
-    h("li", { class: "rung ground" },
-      h("div", { class: "rail" }),
-      h("div", { class: "who" }, h("h3", {}, "Unanswered"), h("p", { class: "soft small" }, "refused, or broken in mid-stream")),
-      h("dl", { class: "figures" }, figure(`Last ${minutes} min`, sum(unanswered).toLocaleString("en"))),
-      h("div", { class: "traffic" }, traffic(unanswered),
-        h("p", { class: "axis soft small" }, [`${minutes} min ago`, scale, "now"].map((text) => h("span", {}, text))))));
+    apart("ground", "Unanswered", "refused, or broken in mid-stream", unanswered,
+      h("p", { class: "axis soft small" }, [`${minutes} min ago`, scale, "now"].map((text) => h("span", {}, text)))),
+    sum(cancelled) && apart("warning", "Hung up", "the client left before the end", cancelled),
+    sum(rejected) && apart("warning", "Rejected", "invalid, or over a key's limit", rejected));
 }
 
-function answers(ladder, drains, now) {
-  const { degraded, degraded_seconds: seconds, max_degraded_seconds: limit } = ladder;
+function answers(ladder) {
+  const { degraded, degraded_seconds: seconds, max_degraded_seconds: limit, reference, verdict } = ladder;
   const alert = ladder.alert ? "alert raised" : limit !== null && `alert at ${duration(limit)}`;
+  const vectors = reference ? `vectors of ${count(reference.dimensions, "dimension")} as set by ${reference.rung}` : "no rung has set the reference yet";
+  const finding = ({ level, text }) => h("p", { class: `finding ${level}` }, text);
   return h("dl", { class: `answers ${ladder.alert ? "alert" : "degraded"}` },
-    figure("Serving from", h("p", { class: "big" }, ladder.rung ?? "nothing")),
-    figure("Why", why(ladder).map((line) => line && h("p", {}, line))),
-    figure("Climbs back", climb(ladder, drains, now)),
+    figure("Serving from", h("p", { class: "big" }, ladder.rung ?? "nothing"), ladder.task === "embed" && h("p", { class: "soft small" }, vectors)),
+    figure("Why", verdict.findings.length ? verdict.findings.map(finding) : "Nothing is wrong."),
+    figure("Climbs back", ladder.forecast ?? "–"),
     degraded
       ? figure("Degraded for", h("p", { class: "big" }, duration(seconds)), limit && meter(seconds / limit), h("p", { class: "soft small" }, alert))
       : figure("Degraded for", "–"));
@@ -194,24 +213,29 @@ function tenants({ tenants: all }) {
 
 function events(ladder) {
   const verbs = { up: "climbed to", down: "fell to" };
+  const change = (event) =>
+    event.to
+      ? [` ${verbs[event.to] ?? "began"} `, state(event.to)]
+      : [` went from ${event.up_before} to `, state(event.up < event.up_before ? "warning" : "up", `${count(event.up, "server")} up`)];
   const item = (event) =>
     h("li", {}, h("span", { class: "soft" }, moment(event.time)),
-      h("span", {}, h("b", {}, event.rung), ` ${verbs[event.to] ?? "began"} `, state(event.to),
-        event.reason && h("span", { class: "soft" }, ` – ${event.reason}`)));
+      h("span", {}, h("b", {}, event.rung), change(event), event.reason && h("span", { class: "soft" }, ` – ${event.reason}`)));
+  const all = [...ladder.events, ...ladder.server_events].sort((a, b) => a.time - b.time).reverse();
   return h("div", { class: "events" }, h("h3", {}, "Falls and climbs"),
-    ladder.events.length ? h("ol", { tabindex: "0" }, ladder.events.toReversed().map(item)) : h("p", { class: "soft" }, "None yet."));
+    all.length ? h("ol", { tabindex: "0" }, all.map(item)) : h("p", { class: "soft" }, "None yet."));
 }
 
-function verdict(ladder) {
-  if (ladder.alert) return state("alert", "degraded too long");
-  if (ladder.degraded) return state("degraded");
-  return lately(ladder) ? state("alert", "requests unanswered") : state("up", "healthy");
+const badge = ({ verdict }) => state(verdict.level, verdict.level.replaceAll("_", " "));
+
+function ladderSection([name, ladder]) {
+  return h("section", { class: ladder.verdict.level, "aria-label": name, "data-key": name },
+    h("h2", {}, name, " ", badge(ladder)), answers(ladder), rungRows(ladder), tenants(ladder), events(ladder));
 }
 
-function ladderSection([name, ladder], status) {
-  const drains = status.drains.filter((drain) => drain.ladder === name);
-  return h("section", { "aria-label": name },
-    h("h2", {}, name, " ", verdict(ladder)), answers(ladder, drains, status.time), rungRows(ladder), tenants(ladder), events(ladder));
+// With several ladders, every verdict fits on the first screen of a phone.
+function overview(ladders) {
+  const item = ([name, ladder]) => h("li", {}, h("button", { "data-ladder": name }, h("b", {}, name), " ", badge(ladder)));
+  return h("nav", { "aria-label": "Ladders" }, ladders.length > 1 && h("ul", {}, ladders.map(item)));
 }
 
 function notices(status) {
@@ -222,6 +246,7 @@ function notices(status) {
     simulated.length && notice("", "Simulated servers:", `${simulated.join(", ")}. Their figures come from no real GPU.`),
     status.config.refused && notice("alert", "The ladder file was refused.", `The last good one is still in use.\n${status.config.refused}`),
     status.draining && notice("alert", "This router is shutting down.", "It takes no new requests."),
+    status.warning && notice("warning", "Rejected requests:", status.warning),
     status.drains.map((drain) =>
       notice("draining", "Drained:", `${drain.ladder}/${drain.rung}${drain.endpoint ? ` at ${drain.endpoint}` : ""}, ${drainEnd(drain, status.time)}.`)));
 }
@@ -244,8 +269,8 @@ function storage(use) {
 }
 
 function draw(status) {
-  const ladders = Object.entries(status.ladders);
-  show("main", notices(status), ladders.map((entry) => ladderSection(entry, status)));
+  const ladders = worstFirst(status);
+  show("main", overview(ladders), notices(status), ladders.map(ladderSection));
   latest = { status, at: Date.now() };
 }
 
@@ -258,7 +283,8 @@ function drawFreshness() {
   const status = latest?.status;
   const freshness = isStale ? `${duration(age / 1000)} old` : "live";
   show("#about", status && [status.config.file, status.isolated ? "this replica alone: it has lost touch with the others" : count(status.replicas, "replica"), freshness].filter(Boolean).join(" · "));
-  const summary = Object.entries(status?.ladders ?? {}).map(([name, { rung, degraded }]) => `${degraded ? "▼ " : ""}${name}: ${rung ?? "nothing"}`);
+  const summary = (status ? worstFirst(status) : []).map(([name, { rung, verdict: { level } }]) =>
+    `${level === "healthy" ? "" : `${MARKS[level]} `}${name}: ${["failing", "outage"].includes(level) ? level : (rung ?? "nothing")}`);
   document.title = [isStale ? "Stale" : summary.join(", "), "Fallback Ladder"].filter(Boolean).join(" · ");
 }
 
@@ -305,6 +331,15 @@ $("#login").addEventListener("submit", (event) => {
   $("#login").hidden = true;
   askedAt = Date.now();
   poll();
+});
+$("main").addEventListener("click", ({ target }) => {
+  const button = target.closest("button");
+  if (button?.dataset.ladder) $(`section[data-key="${CSS.escape(button.dataset.ladder)}"]`).scrollIntoView();
+  else if (button) {
+    // The newer clipboard API does not exist on a page that came over plain HTTP, as this one often does.
+    getSelection().selectAllChildren(button.previousSibling);
+    if (document.execCommand("copy")) button.firstChild.data = "Copied";
+  }
 });
 $("#forget").addEventListener("click", () => {
   useKey(null);

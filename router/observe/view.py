@@ -13,11 +13,12 @@ from fallback_ladder.router.live.drains import BY_OPERATOR, shown_url
 from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.live.registry import Registry
 from fallback_ladder.rungs.config import CacheRung, Rung, ServerRung, SimilarRung
-from fallback_ladder.rungs.discovery import Found
+from fallback_ladder.rungs.discovery import Found, Member
 
 Json = dict[str, Any]
 _TYPICAL = Need(prompt_tokens=128)
 _DISABLED = "disabled in the ladder file"
+_UNPROVEN = "it has yet to pass a probe and a canary"
 
 
 def view_ladders(registry: Registry) -> Json:
@@ -68,17 +69,22 @@ def _ladder(live: LiveLadder, directory: Directory, now: float) -> Json:
 def _rung(config: Rung, state: State, reason: str | None) -> Json:
     blank = {"full": False, "cause": None, "notice": None, "limit": None, "promotion": None, "same_as": None}
     named = {"name": config.name, "kind": config.kind, "state": state.value, "reason": reason}
-    blank |= {"spend_last_hour": None, "over_budget": False}
-    return named | {"in_flight": 0, "demand": 0.0, "endpoints": []} | blank
+    blank |= {"spend_last_hour": None, "over_budget": False, "health": None, "problem": None, "servers": None}
+    blank |= {"running": None, "waiting": None, "kv_usage": None}
+    return named | {"enabled": config.enabled, "in_flight": 0, "demand": 0.0, "endpoints": []} | blank
 
 
 def _floor_rung(config: Rung, live: LiveLadder) -> Json:
-    if not config.enabled or config.name in live.ladder.drained:
-        return _rung(config, State.DRAINING, BY_OPERATOR if config.enabled else _DISABLED)
+    if not config.enabled:
+        return _rung(config, State.DRAINING, _DISABLED)
     if isinstance(config, SimilarRung):
-        return _similar_rung(config, live)
-    problem = live.cache.problem if live.cache and isinstance(config, CacheRung) else None
-    return _rung(config, State.DOWN, live.scrub(problem)) if problem else _rung(config, State.UP, None)
+        rung = _similar_rung(config, live)
+    elif problem := live.cache.problem if live.cache and isinstance(config, CacheRung) else None:
+        rung = _rung(config, State.DOWN, live.scrub(problem))
+    else:
+        rung = _rung(config, State.UP, None)
+    rung |= {"health": rung["state"], "problem": rung["reason"]}
+    return rung | {"state": State.DRAINING.value, "reason": BY_OPERATOR} if config.name in live.ladder.drained else rung
 
 
 def _similar_rung(config: SimilarRung, live: LiveLadder) -> Json:
@@ -108,8 +114,8 @@ def _similar_rung(config: SimilarRung, live: LiveLadder) -> Json:
 
 
 def _model_rung(rung: RungState, found: Found, demand: float, now: float) -> Json:
-    names = {member.url: member.name for member in found.members}
-    endpoints = [_endpoint(endpoint, names.get(endpoint.url), now) for endpoint in rung.endpoints]
+    members = {member.url: member for member in found.members}
+    endpoints = [_endpoint(each, members.get(each.url) or Member(each.url), now) for each in rung.endpoints]
     up = [endpoint for endpoint in endpoints if endpoint["state"] == State.UP]
     limits = [endpoint["limit"] for endpoint in up or endpoints]
     spent, budget = rung.spending.last_hour(rung.servers), None
@@ -128,7 +134,31 @@ def _model_rung(rung: RungState, found: Found, demand: float, now: float) -> Jso
         "demand": round(demand, 6),
         "promotion": _promotion(rung, now),
         "endpoints": endpoints,
+        **_health(rung, endpoints, found),
+        **_reported_load(endpoints),
     }
+
+
+def _health(rung: RungState, endpoints: list[Json], found: Found) -> Json:
+    """How the rung would stand with no operator's drain, which must not hide a failure."""
+    healths = [endpoint["health"] for endpoint in endpoints]
+    wanted = len(healths) - healths.count(State.DRAINING) + found.missing
+    servers = {"up": healths.count(State.UP), "wanted": wanted}
+    if not rung.config.enabled:
+        return {"servers": servers}
+    health = next((state for state in State if state in healths), State.DOWN)
+    problem = _why_down(rung, found) if health is State.DOWN else None
+    return {"servers": servers, "health": health.value, "problem": problem}
+
+
+def _reported_load(endpoints: list[Json]) -> Json:
+    """What the servers say of themselves, which covers their other clients too."""
+
+    def known(field: str) -> list[float]:
+        return [endpoint[field] for endpoint in endpoints if endpoint[field] is not None]
+
+    counts = {field: sum(values) if (values := known(field)) else None for field in ("running", "waiting")}
+    return counts | {"kv_usage": max(known("kv_usage"), default=None)}
 
 
 def _reason(rung: RungState, found: Found) -> str | None:
@@ -139,11 +169,18 @@ def _reason(rung: RungState, found: Found) -> str | None:
         return BY_OPERATOR if config.enabled else _DISABLED
     if state is State.RECOVERING:
         return "it answers again, and is serving its streak of good probes"
+    if state is State.DRAINING:
+        leaving = [endpoint.leaving for endpoint in rung.endpoints if endpoint.leaving]
+        return BY_OPERATOR if BY_OPERATOR in leaving else found.explanation or leaving[0]
+    return _why_down(rung, found)
+
+
+def _why_down(rung: RungState, found: Found) -> str:
+    config = rung.config
     if found.explanation:
         return found.explanation
     if rung.endpoints:
-        best = next(endpoint for endpoint in rung.endpoints if endpoint.state is state)
-        return best.leaving or best.problem or "it has yet to pass a probe and a canary"
+        return rung.endpoints[0].problem or _UNPROVEN
     if isinstance(config, ServerRung):
         return (found.problem or "no server was found") if config.discover else "no URL is set"
     return "the model is starting"
@@ -158,13 +195,16 @@ def _promotion(rung: RungState, now: float) -> Json | None:
     return {"streak": streak, "needed": needed, "seconds": round(seconds, 1)}
 
 
-def _endpoint(endpoint: Endpoint, name: str | None, now: float) -> Json:
+def _endpoint(endpoint: Endpoint, member: Member, now: float) -> Json:
     description, load = endpoint.description, endpoint.capacity.load
+    health = endpoint.health.state if endpoint.config.enabled and not member.leaving else State.DRAINING
     return {
         "url": shown_url(endpoint.url),
-        "name": name,
+        "name": member.name,
         "state": endpoint.state.value,
         "reason": endpoint.leaving or endpoint.problem,
+        "health": health.value,
+        "problem": member.leaving or endpoint.problem,
         "full": endpoint.state is State.UP and not endpoint.has_room(_TYPICAL, now),
         "in_flight": endpoint.in_flight,
         "limit": endpoint.limit,

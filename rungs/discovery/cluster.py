@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fallback_ladder.rungs.config.discover import Discover
-from fallback_ladder.rungs.discovery.explain import explain
+from fallback_ladder.rungs.discovery.explain import count_missing, explain
 from fallback_ladder.rungs.discovery.found import Found, Member
 from fallback_ladder.rungs.discovery.inquiry import inquire
 from fallback_ladder.rungs.discovery.mirror import Collection, Mirror, mirrored
@@ -77,7 +77,8 @@ class _Rung:
         vacated = {member.url for uid, member in before.items() if uid not in now}
         if any(member.url in vacated for member in now.values()):
             steps.insert(0, tuple(member for member in now.values() if member.url not in vacated))
-        return [Found(step, cause, explanation, problem) for step in steps]
+        missing = count_missing(self._config, pods, nodes)
+        return [Found(step, cause, explanation, problem, missing) for step in steps]
 
     def _problem(self) -> str | None:
         if self._pods.failure:

@@ -42,6 +42,11 @@ def explain(
     )
 
 
+def count_missing(config: Discover, pods: Sequence[Pod], nodes: Mapping[str, Node]) -> int:
+    unready = (pod for pod in pods if pod.is_wanted and not pod.is_ready)
+    return sum(pod.needs_node or is_on_rung(pod, nodes, config.accelerator) for pod in unready)
+
+
 def _stuck(name: str, reason: str, message: str) -> Signal:
     cause = MISCONFIGURATION if reason in _BAD_POD_SPEC else None
     return Signal(cause, f"{name} is in {reason} ({message})" if message else f"{name} is in {reason}")

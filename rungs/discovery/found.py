@@ -16,6 +16,7 @@ class Found:
     cause: str | None = None  # what the cluster says of missing pods: stockout, quota or misconfiguration
     explanation: str | None = None  # one sentence on why pods are missing
     problem: str | None = None  # why the members may be out of date
+    missing: int = 0  # pods that are wanted, but have no node or are not ready
 
 
 def base_url(address: str, port: int) -> str:

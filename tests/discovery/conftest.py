@@ -2,6 +2,9 @@ import pytest
 from discovery.stage import Follower, Stage
 
 from fallback_ladder.rungs.discovery import cluster, dns, mirror
+from support.stage import backend, serve
+
+__all__ = ["backend", "serve"]
 
 
 @pytest.fixture

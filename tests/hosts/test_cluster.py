@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from page.sites import ReplicatedSite
+from page.stories import tell_every_story
 
 from support.backend import TEXT, Call
 from support.ray_cluster import RayCluster
@@ -81,6 +83,11 @@ async def test_a_limit_holds_across_replicas_and_secrets_resolve_on_the_nodes(ro
     assert a.calls[0].request.headers["authorization"] == "Bearer only-the-nodes-have-this"
     for reading in held:
         reading.cancel()
+
+
+async def test_the_status_tells_the_truth_in_every_kind_of_trouble(host, router, backend):
+    await tell_every_story(ReplicatedSite(host.url, host.path, backend, allow_anonymous=True))
+    assert (await router.status())["replicas"] == 2
 
 
 async def test_a_drain_holds_on_both_replicas_and_outlives_the_fleet_actor(cluster, router):

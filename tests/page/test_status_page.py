@@ -46,7 +46,7 @@ async def test_a_stockout_from_the_fall_to_the_climb(page, tmp_path):
         await expect(answer(page, "Serving from")).to_have_text("h100")
         await expect(page.locator(".notice")).to_contain_text("Simulated servers: h100, a100")
         await expect(rung(page, "h100").locator("dd")).to_have_text(["100%", "0 of 8", re.compile(r"\d m?s")])
-        await page.click("summary")
+        await page.click(".servers summary")
 
         await stage.h100.apply("vanish")
         assert [await stage.rung() for _ in range(3)] == ["a100"] * 3
@@ -128,15 +128,16 @@ async def test_drains_and_a_ladder_with_nothing_left(page, tmp_path):
     async with staged(tmp_path) as stage:
         for order in ({"rung": "h100", "seconds": 600}, {"rung": "a100"}, {"rung": "cached"}):
             await stage.call("POST", "/ladder/drains", json={"ladder": "chat", **order})
-        assert (await stage.ask()).status == 503
+        assert [(await stage.ask()).status for _ in range(3)] == [503] * 3
         await page.goto(stage.url)
         await expect(answer(page, "Serving from")).to_have_text("nothing")
         await expect(answer(page, "Why")).to_contain_text("h100 is draining: drained by an operator")
         await expect(answer(page, "Climbs back")).to_contain_text(re.compile("drain of h100 ends, in (9|10) min"))
         await expect(page.locator(".notice.draining").last).to_have_text("Drained: chat/cached, until undone.")
-        await expect(page.locator(".ground dd")).to_have_text("1")
+        await expect(page.locator(".ground dd")).to_have_text("3")
         await stage.call("DELETE", "/ladder/drains", json={"ladder": "chat", "rung": "h100"})
-        await expect(page.locator("h2")).to_contain_text("requests unanswered")  # back on top, but not yet "healthy"
+        await expect(page.locator("h2")).to_contain_text("failing")  # back on top, but not yet "healthy"
+        await expect(answer(page, "Why")).to_contain_text("3 of the last minute's 3 requests (100%) went unanswered")
 
 
 async def test_the_policy_allows_only_the_pages_own_code(tmp_path):

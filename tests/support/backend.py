@@ -94,7 +94,7 @@ class Call:
 class Backend:
     """It passes for vLLM. `script` answers requests, `canary` the router's canaries, and `probe` may answer a GET."""
 
-    def __init__(self, model="m", owner="vllm", context=None, tls=None):
+    def __init__(self, model="m", owner="vllm", context=None, tls=None, host="127.0.0.1", port=0):
         self.model, self.owner, self.context = model, owner, context
         self.script = self.canary = Call.answer
         self.probe = None
@@ -102,11 +102,11 @@ class Backend:
         self.metrics = ""
         self.calls, self.canaries, self.probes = [], 0, 0
         self.open = self.most_open = 0
-        self._port, self._tls, self._listener = 0, tls, None
+        self.host, self._port, self._tls, self._listener = host, port, tls, None
 
     @property
     def url(self):
-        return f"{'https' if self._tls else 'http'}://127.0.0.1:{self._port}"
+        return f"{'https' if self._tls else 'http'}://{self.host}:{self._port}"
 
     def hold(self, words=1):
         """Streams stop after some words, and whole answers before any, until the event that this returns is set."""
@@ -146,7 +146,7 @@ class Backend:
     async def start(self):
         self._server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         loop = asyncio.get_running_loop()
-        self._listener = await loop.create_server(self._server, "127.0.0.1", self._port, ssl=self._tls, backlog=1024)
+        self._listener = await loop.create_server(self._server, self.host, self._port, ssl=self._tls, backlog=1024)
         self._port = self._listener.sockets[0].getsockname()[1]
         return self
 

@@ -1,12 +1,12 @@
 """`ladder drain`: take a rung or one of its endpoints out of service."""
 
-import shlex
 from typing import Annotated
 
 import typer
 
-from fallback_ladder.cli.running import DEFAULT_URL, Json, Router, RouterError, RouterUrl, duration, printable
+from fallback_ladder.cli.running import DEFAULT_URL, Json, Router, RouterError, RouterUrl, printable
 from fallback_ladder.cli.shared import BAD_USAGE, FAILED, fail, seconds_in
+from fallback_ladder.router.observe.words import drain_command, duration
 
 _LONGEST_DAYS = 366
 _MISNAMED = ("unknown_ladder", "unknown_rung", "unknown_endpoint")
@@ -67,13 +67,13 @@ def _seconds(text: str) -> float:
 def _started(answer: Json, seconds: float | None, url: str) -> list[str]:
     drain = answer["drain"]
     target, endpoint = f"{drain['ladder']}/{drain['rung']}", drain["endpoint"]
-    undo = ["ladder", "drain", target, *(["--endpoint", endpoint] if endpoint else []), "--undo"]
+    undo = [*(["--endpoint", endpoint] if endpoint else []), "--undo", *([] if url == DEFAULT_URL else ["--url", url])]
     end = f"for {duration(seconds)}" if seconds else "until undone"
     return [
         f"Drained {_name(target, endpoint)} {end}. Requests already there will finish.",
         *(f"{user} has the same servers, and is drained too." for user in answer.get("shared_with", ())),
         _serving(drain["ladder"], answer["serving_from"]),
-        f"To undo: {shlex.join(undo if url == DEFAULT_URL else [*undo, '--url', url])}",
+        f"To undo: {drain_command(target, *undo)}",
     ]
 
 

@@ -22,7 +22,7 @@ def command(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh each second, until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the status JSON; with --watch, one a line.")] = False,
 ) -> None:
-    """Show which rung a running router is on, why, and when it climbs back.
+    """Show how each ladder of a running router is doing, why, and when it climbs back.
 
     If the router has keys, put an admin key in LADDER_API_KEY.
 
@@ -31,10 +31,14 @@ def command(
       ladder status --watch
       ladder status --url http://router:8000 --json
     """
-    readings = _read(Router(url), watch)
+    router = Router(url)
+    readings = _read(router, watch)
     try:
         with suppress(KeyboardInterrupt):
-            (_print_json if as_json else _print_text)(readings, watch)
+            if as_json:
+                _print_json(readings, watch)
+            else:
+                _print_text(readings, watch, router.url)
     except RouterError as error:
         fail(error)
 
@@ -60,14 +64,14 @@ def _print_json(readings: Iterator[Reading], watch: bool) -> None:
         typer.echo(trouble or json.dumps(status, indent=None if watch else 2), err=trouble is not None)
 
 
-def _print_text(readings: Iterator[Reading], watch: bool) -> None:
+def _print_text(readings: Iterator[Reading], watch: bool, url: str) -> None:
     from rich.console import Console
     from rich.live import Live
 
     from fallback_ladder.cli.status_text import draw
 
     console = Console()
-    frames = (draw(status, trouble, console.encoding) for status, trouble in readings)
+    frames = (draw(status, trouble, console.encoding, url) for status, trouble in readings)
     if watch and console.is_interactive:
         with Live(next(frames), console=console, auto_refresh=False) as live:
             for frame in frames:

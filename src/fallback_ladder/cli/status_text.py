@@ -1,31 +1,40 @@
-"""The status JSON as lines for a terminal. Colour only repeats what the words say."""
+"""The status JSON as lines for a terminal. Colour only repeats what the words say.
+
+A router may be older than this command, so the newer fields are read with `get`.
+"""
 
 import math
+import shlex
 from collections.abc import Iterator
 from datetime import datetime
 
 from rich.text import Text
 
-from fallback_ladder.cli.running import Json, duration, printable
+from fallback_ladder.cli.running import DEFAULT_URL, Json, printable
+from fallback_ladder.router.observe.words import duration
 
-_COLOURS = {"up": "green", "full": "yellow", "recovering": "yellow", "draining": "cyan", "down": "red"}
+_COLOURS = {"up": "green", "draining": "cyan", "down": "red"}
 _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _STEPS_PER_BLOCK = 3
 _EVENTS_SHOWN = 5
-_UNANSWERED = "unanswered"
 _TENANT_COLUMNS = ("share", "in flight", "waiting", "last min: answered", "unanswered", "yields", "tokens")
+_LEVELS = {"healthy": "green", "warning": "yellow", "degraded": "bold yellow", "outage": "bold white on red"}
+_APART = {"unanswered": ("unanswered", "red"), "cancelled": ("hung up", "yellow"), "rejected": ("rejected", "yellow")}
 
 Line = tuple[str, str]  # the text and its style
 
 
-def draw(status: Json, trouble: Exception | None, encoding: str) -> Text:
+def draw(status: Json, trouble: Exception | None, encoding: str, url: str = DEFAULT_URL) -> Text:
     lines = list(_notices(status, trouble))
-    for name, ladder in status["ladders"].items():
+    worst_first = sorted(status["ladders"].items(), key=lambda each: -each[1].get("verdict", {}).get("severity", 0))
+    for name, ladder in worst_first:
         lines += [("", "")] if lines else []
         lines += _headline(name, ladder)
+        lines += _verdict(ladder)
         lines += _rungs(ladder, _BLOCKS if encoding.startswith("utf") else _ASCII_BLOCKS)
-        lines += _tenants(ladder.get("tenants", []))  # an older router sends none
-        lines += _events(ladder["events"], status["time"])
+        lines += _tenants(ladder.get("tenants", []))
+        lines += _events(ladder, status["time"])
+        lines += _commands(ladder, url)
     return Text("\n").join(
         Text(printable(text).rstrip().encode(encoding, "backslashreplace").decode(encoding), style)
         for text, style in lines
@@ -43,6 +52,10 @@ def _notices(status: Json, trouble: Exception | None) -> Iterator[Line]:
         yield from ((f"  {line}", "") for line in refused.splitlines())
     if status["draining"]:
         yield "This router is shutting down. It takes no new requests.", "bold red"
+    if status.get("isolated"):
+        yield "This replica has lost touch with the others, so the figures are its own.", "yellow"
+    if warning := status.get("warning"):
+        yield warning, "yellow"
     for drain in status["drains"]:
         where = f" at {drain['endpoint']}" if drain["endpoint"] else ""
         end = f"for another {duration(drain['until'] - status['time'])}" if drain["until"] else "until undone"
@@ -51,7 +64,7 @@ def _notices(status: Json, trouble: Exception | None) -> Iterator[Line]:
 
 def _headline(name: str, ladder: Json) -> Iterator[Line]:
     text = f"{name}: serving from {ladder['rung'] or 'nothing'}"
-    if reference := ladder.get("reference"):  # an older router sends none
+    if reference := ladder.get("reference"):
         text += f", vectors of {reference['dimensions']:,} dimensions as set by {reference['rung']}"
     if ladder["degraded"]:
         text += f", degraded for {duration(ladder['degraded_seconds'])}"
@@ -64,10 +77,19 @@ def _headline(name: str, ladder: Json) -> Iterator[Line]:
     yield text, "bold red" if ladder["alert"] else "bold"
 
 
+def _verdict(ladder: Json) -> Iterator[Line]:
+    if verdict := ladder.get("verdict"):
+        yield f"  {verdict['level'].replace('_', ' ').upper()}", _LEVELS.get(verdict["level"], "bold red")
+        yield from ((f"  - {finding['text']}", "") for finding in verdict["findings"])
+    if forecast := ladder.get("forecast"):
+        yield f"  Climbs back: {forecast}", ""
+
+
 def _rungs(ladder: Json, blocks: str) -> Iterator[Line]:
     traffic = ladder["traffic"]
-    width = max(len(name) for name in (_UNANSWERED, *traffic["rungs"]))
-    peak = max(max(_grouped(counts)) for counts in (traffic["unanswered"], *traffic["rungs"].values())) or 1
+    apart = {field: traffic[field] for field in _APART if any(traffic.get(field, ()))}
+    width = max(len(name) for name in (*_APART, *traffic["rungs"]))
+    peak = max(max(_grouped(counts)) for counts in (*apart.values(), *traffic["rungs"].values())) or 1
     minutes = len(traffic["unanswered"]) * traffic["step_seconds"] // 60
 
     def row(mark: str, name: str, state: str, load: str, share: str, first_token: str, history: str) -> str:
@@ -79,11 +101,14 @@ def _rungs(ladder: Json, blocks: str) -> Iterator[Line]:
     yield row("", "rung", "state", "in flight", "share", "first token", f"last {minutes} min"), "dim"
     for rung in ladder["rungs"]:
         mark, state = ">" if rung["name"] == ladder["rung"] else "", "full" if rung["full"] else rung["state"]
+        state = "over limit" if rung.get("over_budget") and rung["state"] == "up" else state
         figures = _load(rung), _percent(rung["share"]), _latency(rung["first_token_seconds"])
-        yield row(mark, rung["name"], state, *figures, strip(traffic["rungs"][rung["name"]])), _COLOURS.get(state, "")
+        colour = _COLOURS.get(state, "yellow")
+        yield row(mark, rung["name"], state, *figures, strip(traffic["rungs"][rung["name"]])), colour
         yield from ((f"      {detail}", "") for detail in _details(rung))
-    if unanswered := sum(traffic["unanswered"]):
-        yield row("", _UNANSWERED, f"{unanswered:,}", "", "", "", strip(traffic["unanswered"])), "red"
+    for field, counts in apart.items():
+        name, colour = _APART[field]
+        yield row("", name, f"{sum(counts):,}", "", "", "", strip(counts)), colour
 
 
 def _details(rung: Json) -> Iterator[str]:
@@ -92,12 +117,21 @@ def _details(rung: Json) -> Iterator[str]:
         yield f"{streak}, up in about {duration(promotion['seconds'])}"
     elif rung["reason"]:
         yield f"{rung['cause']}: {rung['reason']}" if rung["cause"] else rung["reason"]
-    if rung["notice"] not in (None, rung["reason"]):
+    if hidden := _behind_drain(rung):
+        yield hidden
+    if rung["notice"] not in (None, rung["reason"], rung.get("problem")):
         yield rung["notice"]
+    if shared := rung.get("shared_with"):
+        yield f"shares its servers, and any drain, with {', '.join(shared)}"
+    if (spent := rung.get("spend_last_hour")) and not rung["over_budget"]:
+        yield f"spent {spent:.4g} in the last hour"
+    if reported := _reported(rung):
+        yield f"{'servers report' if len(rung['endpoints']) > 1 else 'server reports'} {reported}"
     if len(rung["endpoints"]) > 1:
         for endpoint in rung["endpoints"]:
-            reason = f": {endpoint['reason']}" if endpoint["reason"] else ""
-            yield f"{endpoint['name'] or endpoint['url']}  {endpoint['state']}, {_load(endpoint)} in flight{reason}"
+            facts = filter(None, [endpoint["state"], f"{_load(endpoint)} in flight", _reported(endpoint)])
+            reasons = "; ".join(filter(None, [endpoint["reason"], _behind_drain(endpoint)]))
+            yield f"{endpoint['name'] or endpoint['url']}  {', '.join(facts)}" + (f": {reasons}" if reasons else "")
 
 
 def _tenants(tenants: list[Json]) -> Iterator[Line]:
@@ -124,13 +158,35 @@ def _tenants(tenants: list[Json]) -> Iterator[Line]:
         )
 
 
-def _events(events: list[Json], now: float) -> Iterator[Line]:
+def _behind_drain(holder: Json) -> str | None:
+    if holder["state"] != "draining" or holder.get("health") not in ("down", "recovering"):
+        return None
+    return f"also {holder['health']}" + (f": {holder['problem']}" if holder["problem"] else "")
+
+
+def _reported(holder: Json) -> str:
+    parts = [f"{holder[field]} {field}" for field in ("running", "waiting") if holder.get(field) is not None]
+    return ", ".join(parts + ([] if holder.get("kv_usage") is None else [f"KV cache {_percent(holder['kv_usage'])}"]))
+
+
+def _events(ladder: Json, now: float) -> Iterator[Line]:
+    events = sorted([*ladder["events"], *ladder.get("server_events", ())], key=lambda event: event["time"])
     if events:
         yield "  Falls and climbs", "dim"
     for event in reversed(events[-_EVENTS_SHOWN:]):
-        change = f"{event['rung']} {event['from']} -> {event['to']}"
+        change = "{rung} {from} -> {to}" if "to" in event else "{rung} servers up {up_before} -> {up}"
         reason = f": {event['reason']}" if event["reason"] else ""
-        yield f"  {duration(now - event['time']):>11} ago  {change}{reason}", ""
+        yield f"  {duration(now - event['time']):>11} ago  {change.format_map(event)}{reason}", ""
+
+
+def _commands(ladder: Json, url: str) -> Iterator[Line]:
+    """How to undo each drain, and how to drain the rung that is serving."""
+    where = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
+    for rung in ladder["rungs"]:
+        if command := rung.get("undo_command"):
+            yield f"  To undo:  {command}{where}", "cyan"
+        if rung["name"] == ladder["rung"] and (command := rung.get("drain_command")):
+            yield f"  To drain: {command}{where}", "dim"
 
 
 def _grouped(counts: list[int]) -> list[int]:

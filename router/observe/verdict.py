@@ -1,0 +1,207 @@
+"""How a ladder is doing, judged from its status JSON. No I/O.
+
+The page and `ladder status` only show this, so they cannot disagree. The rules:
+
+- The verdict is the worst of its findings. A `healthy` finding only informs.
+- What clients got in the last minute counts as much as the rungs' states.
+- A share of the requests counts only if it is at least `FEWEST` requests, so a stray one changes nothing.
+- What someone chose is no trouble: a rung that a request skips or does not fit, or a fallback that is scaled to zero.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum
+
+from fallback_ladder.router.core.health import State
+from fallback_ladder.router.core.need import Reason
+from fallback_ladder.router.observe.view import Json
+from fallback_ladder.router.request.record import ANONYMOUS, Outcome
+
+FEWEST = 3
+# Shares of the last minute's requests. The first and the third are also those of the alert rules.
+RARE, SOME, MANY, MOST = 0.01, 0.05, 0.25, 0.75
+SERVERS_LOST = 1 / 3
+
+_UNANSWERED = (Outcome.REFUSED, Outcome.BROKEN)
+_NOT_SERVED = (*_UNANSWERED, Outcome.STATIC, Outcome.REJECTED)
+_NO_ROOM = (Reason.FULL,)
+_FAULTS = (Reason.FAILED, Reason.TIMEOUT, Reason.ROUTER_BUSY)
+
+
+class Level(IntEnum):
+    HEALTHY = 0
+    WARNING = 1
+    DEGRADED = 2
+    DEGRADED_TOO_LONG = 3
+    FAILING = 4
+    OUTAGE = 5
+
+
+Finding = tuple[Level, str]
+
+
+def judge(ladder: Json) -> Json:
+    found = [*_outage(ladder), *_outcomes(ladder), *_better_rungs(ladder), *_spill(ladder), *_reserves(ladder)]
+    found += _load(ladder)
+    found.sort(key=lambda finding: -finding[0])
+    worst = found[0][0] if found else Level.HEALTHY
+    return {
+        "level": worst.name.lower(),
+        "severity": worst.value,
+        "findings": [{"level": level.name.lower(), "text": text} for level, text in found],
+    }
+
+
+def judge_unrouted(rejected: int) -> str | None:
+    """A wrong key or model name stops a request before it has a ladder, so no ladder's verdict would show it."""
+    if rejected < FEWEST:
+        return None
+    return (
+        f"{rejected:,} requests in the last minute were rejected before they reached a ladder, "
+        "as happens with a wrong key or model name. The log gives each one's error."
+    )
+
+
+def model_rungs(ladder: Json) -> list[Json]:
+    """Those that are not disabled in the file."""
+    return [rung for rung in ladder["rungs"] if rung["servers"] and rung["enabled"]]
+
+
+def rungs_above_serving(ladder: Json) -> list[Json]:
+    """The model rungs that are better than the one in use, which is all of them if no model is serving."""
+    rungs = model_rungs(ladder)
+    names = [rung["name"] for rung in rungs]
+    return rungs[: names.index(ladder["rung"])] if ladder["rung"] in names else rungs
+
+
+def _can_serve(rung: Json) -> bool:
+    return rung["state"] in (State.UP, State.RECOVERING) and not rung["over_budget"]
+
+
+def _outage(ladder: Json) -> Iterator[Finding]:
+    if any(rung["servers"] for rung in ladder["rungs"]) and not any(map(_can_serve, model_rungs(ladder))):
+        left = [rung for rung in ladder["rungs"] if not rung["servers"] and _can_serve(rung)]
+        gifts = dict.fromkeys("the fixed reply" if rung["kind"] == "static" else "a stored answer" for rung in left)
+        what = [*gifts] if "the fixed reply" in gifts else [*gifts, "an error"]
+        yield Level.OUTAGE, f"No model can answer. Requests get {' or '.join(what)}."
+
+
+def _outcomes(ladder: Json) -> Iterator[Finding]:
+    """Each share is of the requests that could have ended that way, so a flood of invalid ones hides nothing."""
+    recent = ladder["recent"]
+    got, tenants = Counter[str](recent["outcomes"]), recent["tenants"]
+    valid = got.total() - got[Outcome.REJECTED]
+    finished = valid - got[Outcome.CANCELLED]
+    rules: list[tuple[Sequence[str], int, Mapping[float, Level], str]] = [
+        (_UNANSWERED, finished, {RARE: Level.FAILING}, "went unanswered"),
+        ([Outcome.STATIC], finished, {RARE: Level.FAILING}, "got the fixed reply instead of an answer"),
+        ([Outcome.CANCELLED], valid, {MANY: Level.WARNING, MOST: Level.FAILING}, "ended with the client hanging up"),
+        ([Outcome.REJECTED], got.total(), {MANY: Level.WARNING}, "were rejected as invalid or over a key's limit"),
+    ]
+    explained: set[str] = set()
+    for outcomes, total, levels, words in rules:
+        count = _sum(got, outcomes)
+        if reached := [level for share, level in levels.items() if _is_notable(count, total, share)]:
+            explained.update(outcomes)
+            yield max(reached), f"{_part(count, total)} {words}.{_whose(tenants, outcomes)}"
+    for name, own in tenants.items():  # a small tenant's trouble is lost in the whole
+        count, total = _sum(own, [each for each in _NOT_SERVED if each not in explained]), sum(own.values())
+        if len(tenants) > 1 and _is_notable(count, total, MOST):
+            yield Level.WARNING, f"For the key {name}, {_part(count, total)} got an error or the fixed reply."
+    last_model = max((index for index, rung in enumerate(ladder["rungs"]) if rung["servers"]), default=0)
+    for index, rung in enumerate(ladder["rungs"]):
+        count = recent["rungs"][rung["name"]]["answered"]
+        if not rung["servers"] and rung["kind"] != "static" and _is_notable(count, finished, RARE):
+            level = Level.WARNING if index > last_model else Level.HEALTHY  # above a model, it is the chosen fallback
+            yield level, f"{_part(count, finished)} got a stored answer from {rung['name']}."
+
+
+def _better_rungs(ladder: Json) -> Iterator[Finding]:
+    level = Level.DEGRADED_TOO_LONG if ladder["alert"] else Level.DEGRADED if ladder["degraded"] else Level.WARNING
+    problems = [_problem(rung) for rung in rungs_above_serving(ladder)]
+    for rung in model_rungs(ladder):
+        if rung["name"] == ladder["rung"] and rung["state"] == State.RECOVERING:
+            problems.append(f"{rung['name']} is still recovering, and is used because no rung is up.")
+    if ladder["degraded"] and not problems:
+        problems.append(f"No model rung at or above {ladder['degraded_below']} is enabled in the ladder file.")
+    yield from ((level, problem) for problem in problems)
+
+
+def _spill(ladder: Json) -> Iterator[Finding]:
+    """Requests that left a rung which looks well."""
+    recent, names = ladder["recent"], [rung["name"] for rung in ladder["rungs"]]
+    total = sum(recent["outcomes"].values()) - recent["outcomes"].get(Outcome.REJECTED, 0)
+    below = sum(recent["rungs"][name]["answered"] for name in names[names.index(ladder["degraded_below"]) + 1 :])
+    level = Level.DEGRADED if _is_notable(below, total, MANY) else Level.WARNING
+    for rung in filter(_can_serve, model_rungs(ladder)):
+        passed = recent["rungs"][rung["name"]]["passed"]
+        for reasons, share, words in ((_NO_ROOM, MANY, "had no room for"), (_FAULTS, SOME, "failed or timed out on")):
+            if _is_notable(count := _sum(passed, reasons), total, share):
+                text = f"{rung['name']} {words} {_part(count, total)}."
+                yield level if count >= MANY * total else Level.WARNING, text
+
+
+def _reserves(ladder: Json) -> Iterator[Finding]:
+    """Losses that clients do not feel yet."""
+    models = model_rungs(ladder)
+    for rung in filter(_can_serve, models):
+        up, wanted = rung["servers"]["up"], rung["servers"]["wanted"]
+        if rung["state"] == State.UP and up < wanted:
+            level = Level.WARNING if (wanted - up) / wanted >= SERVERS_LOST else Level.HEALTHY
+            yield level, f"{rung['name']} has {up} of its {wanted} servers up."
+        if rung["notice"] and (rung["cause"] or up == wanted):
+            yield Level.WARNING, _sentence(f"{rung['name']}: {rung['notice']}")
+    below = models[len(rungs_above_serving(ladder)) + 1 :]
+    if below and not any(map(_can_serve, below)):
+        # Servers that are scaled to zero, or were never given a URL, have not been lost.
+        is_lost = any(rung["servers"]["wanted"] or rung["state"] != State.DOWN for rung in below)
+        yield Level.WARNING if is_lost else Level.HEALTHY, f"No model below {ladder['rung']} is ready to take over."
+    for rung in (*below, *(rung for rung in ladder["rungs"] if not rung["servers"])):
+        is_dead = rung["health"] == State.DOWN and (not rung["servers"] or rung["servers"]["wanted"])
+        if is_dead or rung["over_budget"]:
+            yield Level.WARNING, _problem(rung)
+
+
+def _load(ladder: Json) -> Iterator[Finding]:
+    for rung in model_rungs(ladder):
+        if rung["name"] == ladder["rung"] and rung["full"]:
+            yield Level.HEALTHY, f"{rung['name']} is full, so new requests go elsewhere or wait."
+    if waiting := ladder["waiting"]:
+        yield Level.HEALTHY, f"{waiting:,} {'request is' if waiting == 1 else 'requests are'} waiting for room."
+    if not ladder["recent"]["outcomes"]:
+        yield Level.HEALTHY, "No request has ended in the last minute."
+
+
+def _problem(rung: Json) -> str:
+    name, state = rung["name"], rung["state"]
+    if rung["over_budget"] and state != State.DOWN:
+        return _sentence(f"{name} is {rung['notice']}")
+    if state == State.RECOVERING:
+        return f"{name} is recovering."
+    cause = f" ({rung['cause']})" if rung["cause"] else ""
+    if state == State.DRAINING and rung["health"] == State.DOWN:
+        return _sentence(f"{name} is {rung['reason']}, and is also down{cause}: {rung['problem']}")
+    return _sentence(f"{name} is {state}{cause}: {rung['reason']}")
+
+
+def _is_notable(count: int, total: int, share: float) -> bool:
+    return count >= FEWEST and count >= share * total
+
+
+def _sum(counts: Mapping[str, int], names: Sequence[str]) -> int:
+    return sum(counts.get(name, 0) for name in names)
+
+
+def _part(count: int, total: int) -> str:
+    percent = 100 if count >= total else min(round(100 * count / total), 99)
+    return f"{count:,} of the last minute's {total:,} requests ({percent}%)"
+
+
+def _whose(tenants: Json, outcomes: Sequence[str]) -> str:
+    affected = [name for name, own in tenants.items() if _sum(own, outcomes)]
+    is_telling = len(affected) == 1 < len(tenants) and affected != [ANONYMOUS]
+    return f" All were from the key {affected[0]}." if is_telling else ""
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith(".") else f"{text}."

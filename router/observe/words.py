@@ -1,0 +1,16 @@
+"""Wording that the status JSON and the operator's commands share. It loads nothing slow."""
+
+import shlex
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(round(seconds), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = ((hours, "h"), (minutes, "min"), (0 if hours else seconds, "s"))
+    return " ".join(f"{amount} {unit}" for amount, unit in parts if amount) or "0 s"
+
+
+def drain_command(target: str, *options: str) -> str:
+    """`ladder drain` for a LADDER/RUNG, quoted for a POSIX shell. More options can be added at its end."""
+    # A name that starts with a dash would be read as an option. The command ignores a space before it.
+    return shlex.join(["ladder", "drain", f" {target}" if target.startswith("-") else target, *options])
