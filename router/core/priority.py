@@ -6,30 +6,22 @@
 - A better request that finds the server full, or cannot start there, takes the place of a `low` one, which yields.
 - `normal` requests leave the server's queue when a `high` one has spent half of `max_queue_seconds` in it. If a burst
   has made that queue twice as long as it should be, any tenant's requests leave it for those that go before them.
-
-Few servers state their slots, so the count is learned. A server is running all that it can when two probes in a row
-find a queue and the same number running, or when a request has waited for longer than its prompt explains and no
-other has started meanwhile. Every few seconds `low` may try for more.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import accumulate
 
 from fallback_ladder.router.core.capacity import ASSUMED_RATE, Capacity, Flight
 from fallback_ladder.router.core.endpoint import TYPICAL_ANSWER_TOKENS, Endpoint
 from fallback_ladder.router.core.ladder import Ladders, RungState
-from fallback_ladder.router.core.need import TOKENS_PER_EXTRA_SECOND, Need
+from fallback_ladder.router.core.need import Need
 from fallback_ladder.router.core.occupancy import Occupant
+from fallback_ladder.router.core.slot_count import TRIAL_SECONDS, excess, is_stuck, learn_slots, queued_flights
 from fallback_ladder.router.core.tenants import Account, Claim, Priority
 from fallback_ladder.rungs.transport.failure import Kind
 
 MAX_YIELDS = 3
 LOW_QUEUE_WEIGHT = 1024  # `low` may join a contested server's queue while that holds less: about one prompt
-# A start is overdue after the first of these plus its prefill. By the second, a probe has shown whether it runs.
-START_SECONDS = (0.15, 1.2)
-BRIEF_SECONDS = 0.3  # a queue that is younger than this may be only prompts that came together
-LEVEL_WITHIN = 0.02  # a server that is short of KV cache, not of slots, runs a count that varies a little
-TRIAL_SECONDS, FORGET_SECONDS = 5.0, 15.0  # the ages at which a count of slots is tested, and dropped
 # How far ahead of its share a tenant must be before room is kept from it, and before others wait for its slots.
 KEEP_MARGIN, WAIT_MARGIN = 1.05, 1.25
 _QUICK_PREFILL = ASSUMED_RATE / 2  # tokens a second
@@ -63,7 +55,7 @@ def admits(endpoint: Endpoint, need: Need, account: Account, now: float) -> bool
 def is_free(endpoint: Endpoint, need: Need, now: float) -> bool:
     """Whether the request would take nobody's place there."""
     capacity = endpoint.capacity
-    return not capacity.low or (endpoint.has_room(need, now) and _excess(capacity, now) < 0)
+    return not capacity.low or (endpoint.has_room(need, now) and excess(capacity, now) < 0)
 
 
 def outranked(endpoint: Endpoint, need: Need, account: Account, now: float) -> int:
@@ -101,8 +93,8 @@ def enter(endpoint: Endpoint, flight: Flight, occupant: Occupant, displaces: boo
         return
     occupancy.contested_at = now
     if capacity.low:
-        _learn_slots(endpoint, now)
-        make_yield(capacity, max(_excess(capacity, now), _low_backlog(capacity), displaces))
+        learn_slots(endpoint, now)
+        make_yield(capacity, max(excess(capacity, now), _low_backlog(capacity), displaces))
 
 
 def leave(capacity: Capacity, flight: Flight) -> None:
@@ -122,21 +114,21 @@ def review(ladders: Ladders, now: float) -> None:
         if capacity.waiting_weight:
             _shorten_queue(endpoint, now)
         if capacity.low:
-            _learn_slots(endpoint, now)
-            if any(flight not in capacity.low for flight in _queued(capacity)):
-                make_yield(capacity, _excess(capacity, now))
+            learn_slots(endpoint, now)
+            if any(flight not in capacity.low for flight in queued_flights(capacity)):
+                make_yield(capacity, excess(capacity, now))
 
 
 def unable_to_start(capacity: Capacity, now: float) -> int:
     """How many requests above `low` are stuck in the server's queue."""
-    return sum(flight not in capacity.low for flight in _queued(capacity)) if _is_stuck(capacity, now) else 0
+    return sum(flight not in capacity.low for flight in queued_flights(capacity)) if is_stuck(capacity, now) else 0
 
 
 def make_yield(capacity: Capacity, count: int) -> None:
     """First go those that have not started, then those that have yielded least, then those with least to lose."""
     if count <= 0:
         return
-    low, queued = capacity.low, set(_queued(capacity))
+    low, queued = capacity.low, set(queued_flights(capacity))
     for flight in sorted(low, key=lambda flight: (flight not in queued, low[flight].yields, -flight.started)):
         if _may_yield(occupant := low[flight]):
             _remove(capacity, occupant, Kind.YIELDED)
@@ -147,7 +139,9 @@ def make_yield(capacity: Capacity, count: int) -> None:
 def _shorten_queue(endpoint: Endpoint, now: float) -> None:
     """The requests that leave have not started. They go lower, or wait their turn in the router's queue."""
     capacity, limit = endpoint.capacity, endpoint.timings.max_queue_seconds
-    flights = [flight for flight in _queued(capacity) if flight in capacity.occupants and capacity.is_queued(flight)]
+    flights = [
+        flight for flight in queued_flights(capacity) if flight in capacity.occupants and capacity.is_queued(flight)
+    ]
     if endpoint.is_balanced or not flights:
         return
     queued = {flight: capacity.occupants[flight].account for flight in flights}
@@ -173,80 +167,19 @@ def _may_yield(occupant: Occupant) -> bool:
     return not occupant.is_yielding and occupant.yields < MAX_YIELDS and occupant.can_yield()
 
 
-def _queued(capacity: Capacity) -> Iterator[Flight]:
-    """The flights that have had no first token or were seen in the server's queue, and are staying."""
-    for flight in capacity.waiting():
-        is_yielding = (occupant := capacity.occupants.get(flight)) and occupant.is_yielding
-        if not is_yielding and (not flight.buffered or flight.seen_queued is not None):
-            yield flight
-
-
-def _unstarted(capacity: Capacity) -> Iterator[Flight]:
-    """Of those, the ones that no probe has found to be in their prefill."""
-    return (flight for flight in _queued(capacity) if not flight.seen_running)
-
-
 def _is_spare(capacity: Capacity, need: Need, now: float) -> bool:
     """Whether a `low` request would start at once, as far as is known."""
-    queued, occupancy = list(_queued(capacity)), capacity.occupancy
+    queued, occupancy = list(queued_flights(capacity)), capacity.occupancy
     # A buffered flight shows nothing until the next probe, so it is taken to be in the way while it may be in prefill.
     unseen = [one for one in capacity.waiting() if one.buffered and now - one.started < one.weight / _QUICK_PREFILL]
     if sum(one.weight for one in (*queued, *unseen)) >= LOW_QUEUE_WEIGHT or any(one.buffered for one in queued):
         return False
     # A trial often ends in a yield, so it is not for a request that has few of those left.
     is_trial = not queued and not need.yields and now - occupancy.slots_seen_at >= TRIAL_SECONDS
-    return _excess(capacity, now) < (max(1, occupancy.slots_gained) if is_trial else 0)
-
-
-def _excess(capacity: Capacity, now: float) -> int:
-    """Requests beyond the learned slots. It is below zero if there is room, or if no count is known."""
-    occupancy = capacity.occupancy
-    if now - occupancy.slots_seen_at >= FORGET_SECONDS:
-        return -1
-    return len(capacity.flights) - occupancy.yielding - occupancy.slots
+    return excess(capacity, now) < (max(1, occupancy.slots_gained) if is_trial else 0)
 
 
 def _low_backlog(capacity: Capacity) -> int:
     """The `low` requests that queued more deeply than they may while the server is contested."""
-    weights = [flight.weight for flight in _queued(capacity) if flight in capacity.low]
+    weights = [flight.weight for flight in queued_flights(capacity) if flight in capacity.low]
     return sum(ahead >= LOW_QUEUE_WEIGHT for ahead in accumulate(weights[:-1]))
-
-
-def _learn_slots(endpoint: Endpoint, now: float) -> None:
-    if endpoint.is_balanced or endpoint.task != "generate":  # a slow start there says nothing about slots
-        return
-    capacity, occupancy = endpoint.capacity, endpoint.capacity.occupancy
-    staying = len(capacity.flights) - occupancy.yielding
-    running = staying - sum(1 for _ in _unstarted(capacity))
-    if _has_probe_found_it_full(capacity, running, now) or _is_stuck(capacity, now):
-        occupancy.note_slots(running, now)
-    elif (gain := staying - sum(1 for _ in capacity.waiting()) - occupancy.slots) > 0:
-        occupancy.slots += gain
-        occupancy.slots_gained += gain
-
-
-def _has_probe_found_it_full(capacity: Capacity, running: int, now: float) -> bool:
-    """True once, for a probe that finds a queue and either no change since the last, or that a trial has failed."""
-    occupancy, load = capacity.occupancy, capacity.load
-    earlier, has_yielded = occupancy.load, occupancy.has_yielded
-    if load is earlier:
-        return False
-    occupancy.load, occupancy.has_yielded = load, False
-    if not load.waiting:
-        return False
-    is_trial = TRIAL_SECONDS <= now - occupancy.slots_seen_at < FORGET_SECONDS
-    if is_trial and running == occupancy.slots and not occupancy.slots_gained:
-        return True
-    change = abs((load.running or 0) - (earlier.running or 0))
-    is_level = bool(earlier.waiting) and change <= (load.running or 0) * LEVEL_WITHIN and not has_yielded
-    return is_level and any(now - flight.started >= BRIEF_SECONDS for flight in _unstarted(capacity))
-
-
-def _is_stuck(capacity: Capacity, now: float) -> bool:
-    if (head := min(_unstarted(capacity), key=lambda flight: flight.started, default=None)) is None:
-        return False
-    least, most = START_SECONDS
-    weight = sum(flight.weight for flight in capacity.waiting() if flight.started <= head.started)
-    patience = min(least + weight / TOKENS_PER_EXTRA_SECOND, most)
-    known_at = now if head.seen_queued is None else head.seen_queued  # only a probe can tell of a buffered flight
-    return known_at - max(head.started, capacity.last_opening) >= patience

@@ -26,7 +26,7 @@ ladders:
     policy: {max_degraded_seconds: 0.5, probe_interval_seconds: 0.2, max_wait_seconds: 0}
     rungs:
       - {name: h100, url: "http://h100.invalid", max_concurrency: 2}
-      - {name: a100, url: "http://a100.invalid"}
+      - {name: a100, url: "http://a100.invalid", price: {per_million_answer_tokens: 15}}
       - {name: cached, kind: cache, path: cache.db}
 """
 # Prometheus takes 5 s to find its target, so the first fault comes after that.
