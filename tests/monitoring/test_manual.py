@@ -12,6 +12,7 @@ from support.router import until
 from support.tools import ROOT
 
 MANUAL = (ROOT / "docs/monitoring.md").read_text()
+METRICS_TABLE = MANUAL.partition("| Metric |")[2].partition("\n\n")[0]
 NAMED = set(re.findall(r'[`"](\w+)[`"]', MANUAL))
 
 
@@ -32,7 +33,7 @@ async def test_every_status_field_metric_label_and_log_field(tmp_path):
         await until(lambda: stage.logged("request"))
         status, metrics = await stage.status(), await (await stage.call("GET", "/metrics", key="")).text()
     assert fields([status, stage.log]) - {"chat", "h100", "a100"} <= NAMED
-    assert set(re.findall(r"# TYPE (\w+)", metrics)) == set(re.findall(r"^\| `(ladder_\w+)`", MANUAL, re.MULTILINE))
+    assert set(re.findall(r"# TYPE (\w+)", metrics)) == set(re.findall(r"`(ladder_\w+)`", METRICS_TABLE))
     assert set(re.findall(r'(\w+)="', metrics)) - {"le"} <= NAMED
     assert 'tenant="search"' in metrics
     assert not re.search(f"{TENANT_KEY}|private prompt", f"{status}{metrics}{stage.log}")
