@@ -55,7 +55,7 @@ def rule(
 ) -> Callable[[Callable[[Subject], Iterable[Fault]]], Rule]:
     """Make a rule of a check. Its docstring has two paragraphs, what it catches and why that matters.
 
-    The reference page quotes the first, and findings the second.
+    `ladder lint --rules` prints both, and findings quote the second.
     """
 
     def make(check: Callable[[Subject], Iterable[Fault]]) -> Rule:

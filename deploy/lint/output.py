@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from dataclasses import asdict
 
-from fallback_ladder.deploy.lint.finding import SEVERITIES, Finding
+from fallback_ladder.deploy.lint.finding import SEVERITIES, Finding, Rule
 from fallback_ladder.deploy.lint.run import Report
 from fallback_ladder.rungs.config import printable
 
@@ -16,6 +16,10 @@ def as_json(report: Report) -> str:
 def as_text(finding: Finding) -> str:
     headline = f"{finding.file}:{finding.line}: {finding.severity} {finding.rule}: {finding.message}"
     return "\n".join(map(printable, (headline, f"  why: {finding.why}", f"  fix: {finding.fix}")))
+
+
+def describe(rule: Rule) -> str:
+    return f"{rule.id} ({rule.severity}): {rule.catches}\n  why: {rule.why}"
 
 
 def summary(report: Report) -> str:

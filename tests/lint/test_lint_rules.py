@@ -1,14 +1,16 @@
 import itertools
 import json
 import random
+import re
 
 import pytest
 from lint.examples import FAILING, PASSING
 from lint.manifests import as_yaml, findings
 from render.rendering import FILES, rendered
+from typer.testing import CliRunner
 
+from fallback_ladder.cli import app
 from fallback_ladder.deploy.lint import RULES
-from fallback_ladder.deploy.lint.reference import refreshed
 from fallback_ladder.deploy.render import to_yaml
 from support.tools import ROOT
 
@@ -85,6 +87,16 @@ def test_nothing_rendered_gives_an_error_and_a_starter_gives_no_warning(name, ta
             assert chosen and [each for each in findings(text) if each.severity in refused] == []
 
 
-def test_the_reference_page_is_made_from_the_rules():
-    page = (ROOT / "docs/lint.md").read_text()
-    assert page == refreshed(page), "run: python -m fallback_ladder.deploy.lint.reference docs/lint.md"
+def test_the_manual_names_every_rule():
+    assert re.findall(r"^- ([A-Z]\d\d): ", (ROOT / "docs/lint.md").read_text(), re.MULTILINE) == list(RULES)
+
+
+def test_the_command_describes_every_rule():
+    result = CliRunner().invoke(app, ["lint", "--rules"])
+    assert result.exit_code == 0
+    for rule in RULES.values():
+        assert f"{rule.id} ({rule.severity}): {rule.catches}\n  why: {rule.why}\n" in result.output
+
+
+def test_asking_for_the_rules_never_passes_for_a_check():
+    assert CliRunner().invoke(app, ["lint", "--rules", "manifests/"]).exit_code == 2

@@ -1,4 +1,4 @@
-"""Every rule. To add one, write a function under `@rule` in one of these modules."""
+"""Every rule. To add one, write a function under `@rule` in one of these modules, and name it in docs/lint.md."""
 
 from fallback_ladder.deploy.lint.finding import Rule
 from fallback_ladder.deploy.lint.rules import (
@@ -13,9 +13,9 @@ from fallback_ladder.deploy.lint.rules import (
     steering,
 )
 
-FAMILIES = {"G": "General", "C": "ComputeClasses", "W": "Workloads", "K": "Karpenter", "P": "Policies"}
+_FAMILIES = "GCWKP"  # general, ComputeClasses, workloads, Karpenter, policies
 
 _MODULES = (general, class_machines, class_order, class_settings, steering, fit, recovery, karpenter, policies)
 _FOUND = [value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule)]
 
-RULES = {rule.id: rule for rule in sorted(_FOUND, key=lambda rule: (list(FAMILIES).index(rule.id[0]), rule.id))}
+RULES = {rule.id: rule for rule in sorted(_FOUND, key=lambda rule: (_FAMILIES.index(rule.id[0]), rule.id))}

@@ -19,6 +19,7 @@ def command(
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on a warning, as on an error.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as a JSON list.")] = False,
+    rules: Annotated[bool, typer.Option("--rules", help="Describe every rule, and check nothing.")] = False,
 ) -> None:
     """Find mistakes in ComputeClasses, Karpenter NodePools and the workloads that use them.
 
@@ -32,6 +33,11 @@ def command(
     from fallback_ladder.deploy.lint import RULES, lint_paths, output
     from fallback_ladder.rungs.config import printable
 
+    if rules:
+        if paths or ignore or strict or as_json:
+            fail("--rules takes no path and no other option.", BAD_USAGE)
+        typer.echo("\n".join(map(output.describe, RULES.values())))
+        return
     ignored = set(re.findall(r"[^\s,]+", " ".join(ignore or ()).upper()))
     if unknown := sorted(ignored - RULES.keys()):
         fail(f"There is no rule {printable(unknown[0])}. The rules are: {', '.join(RULES)}", BAD_USAGE)
