@@ -7,6 +7,7 @@ from contextlib import closing
 import openai
 import psutil
 import pytest
+from page.sites import Site, watching
 
 from fallback_ladder.rungs.similar import client, pace
 from support.dialects import RESPONSES
@@ -141,6 +142,10 @@ async def test_above_a_small_model_it_comes_first_and_outlives_its_worker(serve,
     other = await router.ask("why is the sky blue?")
     assert (other.rung, other.reason) == ("small", "gpu=down, cached=miss, similar=miss")
     assert (await settled(router))["evidence"]["entries"] == 21, "a degraded answer is not learned"
+    async with watching(Site(router.url, router.path, backend)) as operator:
+        text = await operator.sees("chat", "degraded", "gpu is down", r"it could answer \d+% of the last 21 new")
+        assert "serving from small" in text and "similar is" not in text
+        await operator.photograph("similar", "chat")
 
     await until(lambda: len(records(cache)) == 21)
     (worker,) = workers()
