@@ -295,7 +295,8 @@ async def test_a_client_that_never_reads_a_stream_or_a_whole_answer_is_dropped(h
     a.flood()
     flood = a.script
     a.script = lambda call: flood(call) if call.body["stream"] else call.whole(content="x" * 20_000_000)
-    router = await load({"a": a}, {"request_timeout_seconds": 3})
+    # The rung has long enough to send its 20 MB, however busy the machine is.
+    router = await load({"a": {"url": a, "request_timeout_seconds": 120}}, {"request_timeout_seconds": 3})
     writers = [(await router.dial(stream=stream))[1] for stream in (True, False)]
     for writer in writers:
         writer.transport.pause_reading()

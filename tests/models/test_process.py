@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 
-import aiohttp
 import gguf
 import httpx
 import psutil
@@ -14,6 +13,7 @@ from fallback_ladder.models import ModelProcess, ModelSpec
 from fallback_ladder.models import process as supervisor
 from fallback_ladder.models.cores import cpu_quotas
 from fallback_ladder.rungs.engines.identify import ENGINES, describe
+from fallback_ladder.rungs.transport.pools import Pools
 from fallback_ladder.rungs.transport.upstream import Caller, Upstream
 
 from .processes import until
@@ -41,10 +41,11 @@ def test_server_settings(serve, tiny_gguf):
 async def test_the_routers_probes_read_it_and_its_default_context_is_capped_by_the_model(serve, tiny_gguf):
     client = serve(tiny_gguf)
     client.post("/v1/completions", json=REQUEST | {"prompt": [70] * 300, "max_tokens": 80}).raise_for_status()
-    async with aiohttp.ClientSession() as session:
-        caller = Caller(Upstream(str(client.base_url.join("/v1"))), session)
-        found = await describe(caller)
-        load = await ENGINES[found.engine].load(caller)
+    pools = Pools()
+    caller = Caller(Upstream(str(client.base_url.join("/v1"))), pools.fresh)
+    found = await describe(caller)
+    load = await ENGINES[found.engine].load(caller)
+    await pools.close()
     assert (found.engine, found.model, found.context_tokens, found.slots) == ("llamacpp", "tiny", 1024, 4)
     assert (load.running, load.waiting) == (0, 0)
     assert min(load.progress, load.prefill_speed, load.decode_speed) > 0
