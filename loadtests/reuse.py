@@ -22,6 +22,7 @@ from fallback_ladder.loadtests.replay.run import play
 from fallback_ladder.loadtests.replay.yardsticks import Oracle
 from fallback_ladder.loadtests.report.terminal import show
 from fallback_ladder.loadtests.results.result import Result, Run
+from fallback_ladder.loadtests.sim.profiles import DEFAULT_MODEL
 from fallback_ladder.loadtests.traces.plan import Traces, plan_traces
 from fallback_ladder.router.hosts.listening import free_port
 from fallback_ladder.rungs.config import ConfigError, parse_document
@@ -70,19 +71,20 @@ def trace_plan(file: Path, servers: int, rate: float | None, seconds: float | No
     return plan_traces(Traces(file, (), 0, seconds, rate=rate), Subject(sizings=sizings))
 
 
-def live_plan(system_tokens: int) -> Plan:
+def live_plan() -> Plan:
     """Short, and light enough for one core. The caches are small, and the sessions fill three quarters of them."""
     traffic = {"prompt_tokens": 5000, "added_tokens": 400, "answer_tokens": 40, "turns": 12, "pause_seconds": 1.5}
-    return _plan(
+    plan = _plan(
         "32 agents on four servers.",
         {"h100": 4, "a100": 0},
         {"kv_tokens": 80_000, "context_tokens": 32_768},
         {
             "seconds": 45,
-            "traffic": _AGENT | traffic | {"system_tokens": system_tokens},
+            "traffic": _AGENT | traffic | {"system_tokens": 2000},
             "timeline": [{"at": n / 2, "workers": n + 1} for n in range(32)],
         },
     )
+    return replace(plan, fleet=replace(plan.fleet, name=DEFAULT_MODEL))  # vllm-router passes `model` on as it is
 
 
 def _plan(about: str, servers: dict[str, int], sizing: dict[str, int], scenario: dict[str, Any]) -> Plan:
@@ -137,14 +139,16 @@ class CacheAwareHost:
 
 
 @app.command()
-def live(system_tokens: int = 2000) -> None:
+def live() -> None:
     """Drill agent sessions on four simulated servers, through the ladder and then through vllm-router."""
-    hosts: list[Host] = [LadderHost(), CacheAwareHost(peers.program("vllm-router"))]
+    plan, program = live_plan(), peers.program("vllm-router")
     peers.enter_loopback_only()
-    plan = live_plan(system_tokens)
-    ours, theirs = (drill(plan, host) for host in hosts)
-    runs = [ours.runs[0], theirs.runs[0], *ours.runs[1:]]
-    show(replace(ours, runs=runs, notes=[*ours.notes, *theirs.notes], invalid=[*ours.invalid, *theirs.invalid]))
+    hosts: list[Host] = [LadderHost(), CacheAwareHost(program)]
+    results = [drill(plan, host) for host in hosts]
+    runs = [result.runs[0] for result in results]
+    medians = "; ".join(f"{run.name}: {(run.later_first_token_p50 or 0) * 1000:.0f} ms" for run in runs)
+    notes = [*dict.fromkeys(note for each in results for note in each.notes), f"Later turns' median: {medians}."]
+    show(replace(results[0], runs=runs, notes=notes, invalid=[why for each in results for why in each.invalid]))
 
 
 if __name__ == "__main__":

@@ -55,9 +55,9 @@ def drill(plan: Plan, host: Host, port: int = 0, watcher: Watcher = lambda snaps
 async def _run(plan: Plan, host: Host, port: int, watcher: Watcher) -> LiveRun:
     _stop_on_signals()
     most_open, changes = _most_open(plan), plan.changes(plan.fleet)
-    key = f"sk-{token_urlsafe()}"
     with tempfile.TemporaryDirectory(prefix="ladder-drill-") as folder:
         async with SimServers(plan.fleet, host.chunk_seconds) as servers:
+            key = servers.key if host.is_peer else f"sk-{token_urlsafe()}"  # a peer may pass the client's key on
             for change in changes:
                 if change.at == 0:
                     await servers.set_condition(change)

@@ -15,7 +15,7 @@ from fallback_ladder.loadtests.sim.server import SimServer
 class SimServers:
     def __init__(self, fleet: Fleet, chunk_seconds: float) -> None:
         self.fleet = fleet
-        self.key = token_urlsafe()
+        self.key = f"sk-{token_urlsafe()}"
         for timings in (each.rung.timings(fleet.ladder.policy) for each in fleet.stand_ins):
             silence = min(timings.probe_timeout_seconds, timings.stall_timeout_seconds)
             chunk_seconds = min(chunk_seconds, silence / 5)  # a pause between writes must not pass for a hang
