@@ -22,7 +22,8 @@ _NEAR_IDENTICAL = 0.85
 _LEAST_PAIRS = 20
 _WORDING_QUANTILE, _WORDING_MARGIN = 0.75, 1.5
 _MOST_OF_CHANCE, _MOST_TOLERANCE = 0.66, 0.5
-_DISCOUNT = 0.3  # how much less a neighbour counts when its answer only just agrees
+_DISCOUNT = 0.35  # how much less a neighbour counts when its answer only just agrees
+_BY_RANK = 0.85 ** np.arange(NEIGHBOURS)  # each neighbour counts for less than the one before
 _CONFIDENCE = 1.2816  # standard deviations, for 90% on one side
 
 # A distance is 1 minus the cosine of two answers' vectors, and 0 only for equal texts.
@@ -89,7 +90,7 @@ def _tolerance(table: NDArray[np.void]) -> float:
 def _scores(table: NDArray[np.void], tolerance: float) -> NDArray[np.float64]:
     distances = table["distances"].astype(float)
     weights = (distances <= tolerance) * (1 - _DISCOUNT * distances / (tolerance or 1))
-    votes = np.maximum(table["similarities"].astype(float), 0) * weights
+    votes = np.maximum(table["similarities"].astype(float), 0) * weights * _BY_RANK
     return np.where(table["similarity"] >= LEAST_SIMILARITY, votes.sum(axis=1), 0)
 
 
