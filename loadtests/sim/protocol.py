@@ -83,6 +83,13 @@ def read_request(raw: bytes, *, chat: bool, model: str, context_tokens: int) -> 
     )
 
 
+def read_token_ids(raw: bytes, *, chat: bool) -> list[int]:
+    """Every four bytes of the prompt are one token."""
+    body = _read_object(raw)
+    prompt = (_read_chat(body) if chat else _read_prompt(body))[0].encode(errors="replace")
+    return memoryview(prompt[: len(prompt) // 4 * 4]).cast("I").tolist()
+
+
 def read_probe_timeout(given: str | None) -> float:
     with suppress(ValueError):
         if (seconds := float(_PROBE_TIMEOUT_SECONDS if given is None else given)) > 0:

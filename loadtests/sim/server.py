@@ -16,7 +16,13 @@ from fallback_ladder.loadtests.sim.engine import Engine, Job, Phase
 from fallback_ladder.loadtests.sim.faults import Condition, Fault, FaultKind, State, Step
 from fallback_ladder.loadtests.sim.listener import Listener
 from fallback_ladder.loadtests.sim.profiles import DEFAULT_MODEL, PROFILES, Profile
-from fallback_ladder.loadtests.sim.protocol import ApiError, Generation, read_probe_timeout, read_request
+from fallback_ladder.loadtests.sim.protocol import (
+    ApiError,
+    Generation,
+    read_probe_timeout,
+    read_request,
+    read_token_ids,
+)
 from fallback_ladder.rungs import codec
 
 _HEADERS = {"x-simulated": "true"}
@@ -125,6 +131,8 @@ class SimServer:
         path = request.path
         if path.startswith("/v1/") and not self._is_authorized(request):
             return _json(codec.dumps({"error": "Unauthorized"}), 401)
+        if request.method == "POST" and path.endswith("/render") and path.removesuffix("/render") in _COMPLETIONS:
+            return await self._render(request, chat=_COMPLETIONS[path.removesuffix("/render")])
         if path not in (*_COMPLETIONS, "/health", "/health_generate", "/metrics", "/version", "/v1/models"):
             return _json(codec.dumps({"detail": "Not Found"}), 404)
         if request.method != ("POST" if path in _COMPLETIONS else "GET"):
@@ -144,6 +152,14 @@ class SimServer:
             return await self._complete(request, chat=_COMPLETIONS[path])
         except ApiError as error:
             return _json(codec.dumps(error.body), error.status)
+
+    async def _render(self, request: web.BaseRequest, *, chat: bool) -> web.Response:
+        """A prompt's tokens, which a router may ask for in order to match prefixes."""
+        try:
+            rendered = {"model": self.model, "token_ids": read_token_ids(await request.read(), chat=chat)}
+        except ApiError as error:
+            return _json(codec.dumps(error.body), error.status)
+        return _json(codec.dumps(rendered if chat else [rendered]))
 
     async def _health_generate(self, seconds: float) -> web.Response:
         if self.condition.state is State.DRAINING:

@@ -1,10 +1,12 @@
 from dataclasses import replace
 
+import aiohttp
 import pytest
 
 from fallback_ladder.loadtests.sim.engine import Engine
 from fallback_ladder.loadtests.sim.prefix_cache import parts_of
 from fallback_ladder.loadtests.sim.profiles import H100
+from fallback_ladder.loadtests.sim.server import SimServer
 
 SMALL = replace(H100, kv_tokens=20_000)
 SYSTEM = (0, 6400)
@@ -52,3 +54,15 @@ def test_a_cancelled_prefill_keeps_only_what_was_read_and_a_kill_keeps_nothing()
 def test_a_block_is_reused_only_after_the_same_text():
     first, second = parts_of("a" * 256 + "c" * 300), parts_of("b" * 256 + "c" * 300)
     assert (len(first), set(first) & set(second)) == (2, set())
+
+
+async def test_a_router_can_ask_for_a_prompts_tokens():
+    async def render(route, **body):
+        async with http.post(f"{sim.url}/v1/{route}/render", json=body) as response:
+            return response.status, await response.json()
+
+    async with SimServer() as sim, aiohttp.ClientSession() as http:
+        _, (short,) = await render("completions", prompt="user: hello!")
+        _, long = await render("chat/completions", messages=[{"role": "user", "content": "hello! more"}])
+        assert (len(long["token_ids"]), long["token_ids"][:3]) == (4, short["token_ids"])
+        assert (await render("chat/completions"))[0] == 400
