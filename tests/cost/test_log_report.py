@@ -140,7 +140,7 @@ def test_a_cause_that_comes_after_the_fall_is_logged_once():
     journal = Journal((log := bytearray()).extend)
     changes, rung = Changes(journal), {"name": "h100", "state": "down", "reason": "no nodes", "endpoints": []}
     for cause in (None, "stockout", "stockout"):
-        changes.compare({"chat": {"rungs": [rung | {"cause": cause}]}})
+        changes.compare({"chat": {"rungs": [rung | {"cause": cause, "servers": None}]}})
     journal.close()
     assert [(each["cause"], each["reason"]) for each in map(json.loads, log.splitlines())] == [("stockout", "no nodes")]
 
