@@ -92,7 +92,9 @@ class _Connection(asyncio.Protocol):
     def _stream(self, request: dict[str, Any], gap: float, fault: str | None) -> None:
         tokens, loop = request["max_tokens"], asyncio.get_running_loop()
         counts = dig(request, "stream_options", "continuous_usage_stats")
-        # The tokens are numbered, since LiteLLM ends a stream that repeats itself.
+        # The tokens are numbered, since LiteLLM ends a stream that repeats itself. A continuation numbers on.
+        is_continuation = request.get("continue_final_message")
+        first = request["messages"][-1]["content"].count(TOKEN.decode()) if is_continuation else 0
         template = _event({"content": TOKEN.decode() + "%d"}, **(_usage(-1) if counts else {})).replace(b"-1}", b"%d}")
 
         def step(sent: int) -> None:
@@ -102,7 +104,7 @@ class _Connection(asyncio.Protocol):
                 if fault == "reset":
                     self._transport.abort()
             elif sent < tokens:
-                self._write_chunk(template % ((sent, sent + 1) if counts else sent))
+                self._write_chunk(template % ((first + sent, sent + 1) if counts else first + sent))
                 loop.call_later(gap, step, sent + 1)
             else:
                 usage = _event(None, **_usage(tokens)) if dig(request, "stream_options", "include_usage") else b""

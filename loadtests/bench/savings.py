@@ -13,7 +13,7 @@ _LEAST_PERCENT = 10
 _VARIANTS = {
     "httpx2": "our HTTP client, against httpx2",
     "aiohttp": "our HTTP client, against aiohttp",
-    "unjoined": "joining writes to clients",
+    "unjoined": "joining writes, to clients and to servers",
 }
 
 

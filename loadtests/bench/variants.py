@@ -8,14 +8,17 @@ The library clients handle only answers that go well, which is all that the benc
 import runpy
 import sys
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
 import httpx2
 
 from fallback_ladder.router.hosts.joined_writes import JoiningTransport
-from fallback_ladder.rungs.transport.connection import Address
+from fallback_ladder.rungs.transport.connection import Address, Connection
 from fallback_ladder.rungs.transport.pools import Pools
+
+_AT_ONCE = SimpleNamespace(call_soon=lambda write, *parts: write(*parts))
 
 
 class _LibraryCall:
@@ -80,10 +83,24 @@ def _write_at_once(self: JoiningTransport, data: bytes) -> None:
     self._transport.write(data)
 
 
+def _send_at_once() -> None:
+    """Requests to servers are joined too: each is written at the end of the event loop's turn."""
+    send = Connection.send
+
+    def send_now(connection: Any, head: bytes, body: bytes | None) -> Any:
+        loop, connection._loop = connection._loop, _AT_ONCE
+        status = send(connection, head, body)
+        connection._loop = loop
+        return status
+
+    Connection.send = send_now  # type: ignore[method-assign, assignment]
+
+
 if __name__ == "__main__":
     variant = sys.argv.pop(1)
     if variant == "unjoined":
         JoiningTransport.write = _write_at_once  # type: ignore[method-assign]
+        _send_at_once()
     else:
         _use_library(variant)
     runpy.run_module("fallback_ladder", run_name="__main__")

@@ -123,10 +123,14 @@ class Operator:
         await expect(self.section(name).locator("h2 .state")).to_have_text(re.compile(f"^. {level}$"))
         for pattern in patterns:
             await expect(self.section(name)).to_contain_text(re.compile(pattern))
-        text = await self.terminal(name)
-        assert text.splitlines()[1] == f"  {level.upper()}", text
-        assert all(re.search(pattern, text) for pattern in patterns), text
-        return text
+
+        async def agrees():
+            """What the page showed may have been a poll old."""
+            text = await self.terminal(name)
+            is_same = text.splitlines()[1] == f"  {level.upper()}"
+            return text if is_same and all(re.search(pattern, text) for pattern in patterns) else None
+
+        return await until(agrees, f"the terminal to call {name} {level}, and to say {patterns}")
 
     async def photograph(self, file, name=None):
         if SCREENSHOTS:

@@ -143,9 +143,9 @@ async def test_after_kill_9_traffic_walks_down_all_five_rungs_and_back_up(router
     h100.kill()
     assert await finished_on(requests) == ("a100", "a100", "h100")
 
-    lower["a100"].cut_after(5, then="refuse")
-    seen = await router.ask(QUICK, stream=True)
-    assert (seen.text, seen.label["rung"], seen.label["resumed_from"]) == (TEXT, "l4", "a100")
+    lower["a100"].cut_before("Stop", then="refuse")  # by text, since a busy vLLM joins tokens into fewer events
+    seen = await router.ask(turn(f"{TEXT} Stop.", pace_ms=40), stream=True)
+    assert (seen.text, seen.label["rung"], seen.label["resumed_from"]) == (f"{TEXT} Stop.", "l4", "a100")
 
     lower["l4"].refuse()
     seen = await router.ask("What is the capital of France?", max_tokens=24, temperature=0)
