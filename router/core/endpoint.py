@@ -155,7 +155,7 @@ class Endpoint:
         first_token = (timings.first_token_timeout_seconds + prefill) * factor
         return Deadlines(min(first_token, total), timings.stall_timeout_seconds * factor, total, move)
 
-    def begin(self, need: Need, now: float) -> Flight:
+    def begin(self, need: Need, now: float, deadlines: Deadlines | None = None) -> Flight:
         reused = self.reused_tokens(need) if need.prefixes else 0
         flight = Flight(
             started=now,
@@ -163,7 +163,7 @@ class Endpoint:
             # A batch is backlog until its answer, as a stream is until its first token. A CPU is judged by its speed.
             buffered=self.is_cpu if need.batch_tokens else _is_buffered(need),
             prefill_deadline=now + need.tokens_to_read / self.traits.slowest_prefill,
-            first_token_deadline=now + self.deadlines(need).first_token,
+            first_token_deadline=now + (deadlines or self.deadlines(need)).first_token,
         )
         if need.prefixes:
             flight.visit = self.capacity.warmth.begin(need.prefixes, self.capacity.share.replicas, now)

@@ -35,9 +35,9 @@ class Attempt:
         self.is_finished = False  # the answer is complete, and only its usage may follow
         self._need, self._client, self._clock = need, client, prober.clock
         self._last_output = self._clock.now()
-        self.flight = self.endpoint.begin(need, self._last_output)
         self.deadlines = self.endpoint.deadlines(need)
-        self._limit = limits.first_limit(need, self.endpoint)
+        self.flight = self.endpoint.begin(need, self._last_output, self.deadlines)
+        self._limit = need.max_tokens and limits.first_limit(need, self.endpoint)
         self._asks_for_usage = request.stream and self.endpoint.takes_usage_option is not False
         self._connection: Connection | None = None
         self._is_calling = self._is_repeat = self._has_responded = self._was_read = False

@@ -125,7 +125,10 @@ class Connection(asyncio.Protocol):
     def _write(self, head: bytes, body: bytes) -> None:
         if not self._transport.is_closing():
             self._awaits_response = True
-            self._transport.writelines((head, body) if body else (head,))
+            if len(body) < _BUFFER_BYTES:
+                self._transport.write(head + body)
+            else:
+                self._transport.writelines((head, body))  # which spares a large body one more copy
 
     def _make_room(self) -> None:
         self._is_full = False
