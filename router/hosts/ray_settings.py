@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fallback_ladder.router.hosts.client_limits import HEAD_SECONDS
-from fallback_ladder.router.hosts.listening import free_port
+from fallback_ladder.router.hosts.listening import unclaimed_ports
 
 LOG_PATH_VARIABLE = "LADDER_LOG_PATH"  # where the replicas on a cluster's node write the router's log
 MAX_CONNECTIONS = 8192
@@ -38,6 +38,7 @@ def quiet_settings() -> dict[str, str]:
 def node_settings(folder: Path) -> dict[str, str]:
     """For a node whose files go in `folder`. The user's own variables win over these."""
     first_port = random.randrange(21000, 32000, 2 * _PORTS_PER_RANGE)  # Ray moves on from a port that is taken
+    http_port, grpc_port, stats_port, metrics_port = unclaimed_ports(4)
     settings = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # despite its name, this keeps a node on loopback on Linux too
         "RAY_worker_niceness": 0,  # at Ray's 15, replicas yield to a busy CPU model, and to anything else
@@ -54,8 +55,8 @@ def node_settings(folder: Path) -> dict[str, str]:
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": first_port + _PORTS_PER_RANGE,
         "RAY_SERVE_DIRECT_INGRESS_MIN_GRPC_PORT": first_port + _PORTS_PER_RANGE,
         "RAY_SERVE_DIRECT_INGRESS_MAX_GRPC_PORT": first_port + 2 * _PORTS_PER_RANGE,
-        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": free_port(),
-        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": free_port(),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": http_port,
+        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": grpc_port,
         # A CPU model can take every core, and Serve kills a proxy that is slow to answer.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 60,
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": 60,
@@ -68,8 +69,8 @@ def node_settings(folder: Path) -> dict[str, str]:
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": 0,
         "RAY_SERVE_HAPROXY_LOG_TARGET": HAPROXY_LOG_TARGET,
         "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": HAPROXY_BALANCE,
-        "RAY_SERVE_HAPROXY_STATS_PORT": free_port(),
-        "RAY_SERVE_HAPROXY_METRICS_PORT": free_port(),
+        "RAY_SERVE_HAPROXY_STATS_PORT": stats_port,
+        "RAY_SERVE_HAPROXY_METRICS_PORT": metrics_port,
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": folder / "haproxy.cfg",
         "RAY_SERVE_HAPROXY_SOCKET_PATH": folder / "admin.sock",
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": folder / "export.sock",
