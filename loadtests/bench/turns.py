@@ -44,8 +44,10 @@ async def take_turns(loads: Sequence[tuple[Proxy, Request]], connections: int, s
         # A slow proxy overruns its turn, so the next goes to whichever has had the least.
         while results[turn := min(range(len(loads)), key=lambda at: results[at].seconds)].seconds < seconds:
             started = time.perf_counter()
-            results[turn].latencies += await keep_busy(opened[turn], loads[turn][1], TURN_SECONDS)
-            results[turn].seconds += time.perf_counter() - started
+            # If the machine pauses, a turn can end before its first request. Such a turn measured nothing.
+            if latencies := await keep_busy(opened[turn], loads[turn][1], TURN_SECONDS):
+                results[turn].latencies += latencies
+                results[turn].seconds += time.perf_counter() - started
         await asyncio.sleep(_SETTLE_SECONDS)
         for result, (proxy, _), cpu in zip(results, loads, before, strict=True):
             result.cpu_seconds = proxy.cpu_seconds() - cpu

@@ -50,6 +50,7 @@ async def run(settings: Settings) -> Findings:
 
 class _Run:
     def __init__(self, settings: Settings, world: World, stage: Stage) -> None:
+        self._last_awake: float | None = None
         self._settings, self._world, self._stage = settings, world, stage
         self._url = URL(stage.process.url or "")
         self._router = Proxy(self._url.port or 0, psutil.Process(stage.process.pid))
@@ -105,6 +106,7 @@ class _Run:
                 response = await client.ask(request, call.hang_up_after or _PATIENCE_SECONDS)
                 del self._world.calls[call.number]
                 servers = [server for server in stage.servers if server.ladder == call.kind.ladder]
+                self._excuse_pause()
                 self._findings.add(judge(call, response, servers), call)
                 if response and response.status == 503:
                     await asyncio.sleep(_BACK_OFF_SECONDS)
@@ -122,16 +124,20 @@ class _Run:
             pause = chance.uniform(0.5, min(2 * self._disturbed[name], _LONGEST_CALM_SECONDS))
 
     async def _watch(self) -> None:
-        """Samples the router's memory, and notices when this process is too slow to play a sound server."""
-        memory, before = self._findings.memory, time.monotonic()
+        memory = self._findings.memory
         while not await self._is_over_within(_TICK_SECONDS):
-            if time.monotonic() - before > SILENCE_SECONDS / 2:
-                self._disturbed["pause of the run's own process"] += 1
-                for server in self._stage.servers:
-                    server.excuse_for(SILENCE_SECONDS)
-            before = time.monotonic()
+            self._excuse_pause()
             if len(memory) <= min(self._progress(), 1) * _SAMPLES:
                 memory.append(Sample(self._findings.requests, self._router.memory_bytes() / 1e6))
+
+    def _excuse_pause(self) -> None:
+        """The servers run in this process, so they were not sound while it was held up. Call this before judging."""
+        now = time.monotonic()
+        if now - (self._last_awake or now) > SILENCE_SECONDS / 2:
+            self._disturbed["pause of the run's own process"] += 1
+            for server in self._stage.servers:
+                server.excuse_for(SILENCE_SECONDS)
+        self._last_awake = now
 
     async def _is_over_within(self, seconds: float) -> bool:
         with suppress(TimeoutError):
