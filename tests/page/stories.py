@@ -21,12 +21,17 @@ async def ask(client, count, **options):
             await response.read()
 
 
+async def send_until_held_or_done(client, server):
+    before, task = server.open, asyncio.create_task(ask(client, 1))
+    await until(lambda: task.done() or server.open > before)
+    return task
+
+
 async def fill(client, server, count):
     """Send requests until the server holds this many. A replica that has no share of the room sends its own lower."""
     gate, sent = server.hold(), []
-    while (before := server.open) < count:
-        sent.append(asyncio.create_task(ask(client, 1)))
-        await until(lambda: sent[-1].done() or server.open > before)
+    while server.open < count:
+        sent.append(await send_until_held_or_done(client, server))
     return gate, sent
 
 
@@ -35,11 +40,12 @@ async def most_clients_get_the_fixed_reply(site, operator):
     client = await site.add("apologies", {"top": top | {"max_concurrency": 1}, "sorry": SORRY})
     await operator.sees("apologies", "healthy", "No request has ended in the last minute")
     gate, sent = await fill(client, server, 1)
-    await ask(client, 7)
+    for _ in range(7):
+        sent.append(await send_until_held_or_done(client, server))
+    total, held = len(sent), sum(not task.done() for task in sent)
     gate.set()
     await asyncio.gather(*sent)
-    total = len(sent) + 7
-    apologies = rf"{total - 1} of the last minute's {total} requests \(\d\d%\) got the fixed reply"
+    apologies = rf"{total - held} of the last minute's {total} requests \(\d\d%\) got the fixed reply"
     await operator.sees("apologies", "failing", apologies)
     await operator.photograph("apologies", "apologies")
 
