@@ -50,7 +50,14 @@ class LiteLlmHost:
         return Label(rung, rung)
 
     def settings(self, fleet: Fleet, urls: Mapping[str, list[str]], server_key: str, key: str) -> dict[str, Any]:
-        """One model group, with an `order` for each rung. docs/drills.md gives the reasons."""
+        """The settings that LiteLLM's pages on reliability and health check routing suggest.
+
+        - All rungs are one model group with an `order`, since health checks never remove a group's last deployment.
+        - Health checks, which are real generations, run every 2 s with a 5 s timeout.
+        - `stream_timeout` and `timeout` are short, but longer than any healthy answer in a drill needs.
+        - `num_retries: 0` and `enable_weighted_failover` send a failure to another deployment at once.
+        - `disable_cooldowns` keeps a hang from putting every deployment in cooldown.
+        """
         deployments = [
             {
                 "model_name": fleet.name,

@@ -65,13 +65,13 @@ class Policy(Timings):
         default=None, description="Answers from below this rung are degraded. Default: the top rung."
     )
     max_degraded_seconds: SecondsOrZero | None = Field(
-        default=None, description="Alert after this long degraded. It moves no traffic. Default: no alert."
+        default=None, description="Raise an alert once the ladder has been degraded this long. Default: never."
     )
     alert_webhook: WebhookUrl = Field(
         default=None, description="A Slack-compatible URL that gets the alert and the all-clear."
     )
     max_wait_seconds: SecondsOrZero = Field(
-        default=10, description="How long a request may wait for a slot once the cache has missed."
+        default=10, description="How long a request may wait when every rung is full and the cache has no answer."
     )
     resume: Literal["same_model", "any", "never"] = Field(
         default="same_model",
@@ -131,7 +131,7 @@ class ModelRung(Timings, BaseRung):
     )
     overflow_after_seconds: Delay = Field(
         default=0,
-        description="How long a request must have waited for a better rung that is only full before it may come here.",
+        description="While a better rung is full, a request waits this long for it before it may spill to this one.",
     )
     price: Price | None = Field(
         default=None, description="What it costs. `low` requests never reach a rung that is priced by the token."
@@ -179,7 +179,7 @@ class ServerRung(ModelRung):
     api_key: Secret | None = Field(default=None, description="Sent to the server as a bearer token.")
     balanced: bool = Field(
         default=False,
-        description="The URL hides several servers, so gauges are ignored and a failure is confirmed before it counts.",
+        description="The URL is a load balancer, so its load figures are ignored and a failure is checked twice.",
     )
     cpu: bool = Field(
         default=False, description="The server runs on CPUs, and gets the longer deadlines of a `local` rung."
@@ -230,7 +230,8 @@ class SimilarRung(BaseRung):
         description="The embedding model: a hub repository, a checkpoint folder or a `.gguf` file.",
     )
     hash_key: Secret | None = Field(
-        default=None, description="Keys the stored hashes of questions' words, so that guesses cannot be tested."
+        default=None,
+        description="A secret for hashing questions' words, so that a reader of the store cannot test guesses.",
     )
     supports: Features = Field(default=frozenset(), description="It takes only plain text, so this must be empty.")
 
@@ -325,7 +326,7 @@ class Key(Section):
     )
     admin: bool = Field(default=False, description="Whether it may read status and drain rungs.")
     priority: PriorityName = Field(
-        default="normal", description="Who is shed first in a stockout. `low` uses only room that nobody else wants."
+        default="normal", description="Who goes first when room is short. `low` uses only room that nobody else wants."
     )
     share: Share = Field(
         default=1, description="Its weight when keys of one priority compete: 3 gets three times the tokens of 1."
@@ -334,7 +335,7 @@ class Key(Section):
         default=None, description="The most requests served at once, across replicas. Others wait, then get 429."
     )
     max_wait_seconds: SecondsOrZero | None = Field(
-        default=None, description="Overrides the policy's. Its requests then also wait for rungs that are down."
+        default=None, description="Replaces the policy's for this key, and makes it wait for rungs that are down too."
     )
 
     @property
