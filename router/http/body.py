@@ -1,12 +1,9 @@
 """A request's body: the limits on each one, and the memory that all open ones may take together."""
 
-from contextlib import suppress
 from typing import Any
 
-import msgspec
-from msgspec import Raw
-
 from fallback_ladder.router.http.errors import ApiError, invalid, unavailable
+from fallback_ladder.router.http.outline import parse_outline
 from fallback_ladder.rungs.codec import is_deeper_than, loads
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -17,11 +14,6 @@ SMALL_BYTES, LARGE_BYTES = 2**16, 2**20
 _LARGE_SHARE = 0.75
 _BYTES_PER_VALUE = 80
 _WORTH_SPARING_BYTES = 2**14  # a smaller body is parsed more quickly in one go
-_SHORT_BYTES = 2 * (MAX_DEPTH - 3)  # a field of a message that is no longer than this cannot nest too deeply
-_Scalar = str | int | float | bool | None
-# It leaves the fields of each object in a top-level list undecoded.
-_decode_outline = msgspec.json.Decoder(dict[str, list[dict[str, Raw] | list[Any] | _Scalar] | dict[str, Any] | _Scalar])
-_decode = msgspec.json.Decoder().decode
 
 
 class BodyBudget:
@@ -52,12 +44,11 @@ def memory_needed(raw: bytes) -> int:
 
 
 def parse_body(raw: bytes, spares_text: bool = False) -> dict[str, Any]:
-    """With `spares_text`, the long `content` of a large chat's earlier messages stays as it came, as `Raw`."""
+    """With `spares_text`, a large chat's earlier messages stay as they came, for the most part: see `History`."""
     if len(raw) > MAX_VALUES and _count_values(raw) > MAX_VALUES:
         raise ApiError(413, "request_too_large", f"The request body has more than {MAX_VALUES:,} commas and brackets.")
-    if spares_text and len(raw) > _WORTH_SPARING_BYTES:
-        with suppress(ValueError, RecursionError, msgspec.DecodeError):  # the full parse below says what is wrong
-            return _parse_outline(raw)
+    if spares_text and len(raw) > _WORTH_SPARING_BYTES and (outline := parse_outline(raw, MAX_DEPTH)):
+        return outline
     try:
         body = loads(raw)
     except ValueError as error:
@@ -73,36 +64,8 @@ def too_large() -> ApiError:
     return ApiError(413, "request_too_large", f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
 
 
-def _parse_outline(raw: bytes) -> dict[str, Any]:
-    """Most of an agent's request is text that routing never reads. Raises an error on any body that may be wrong."""
-    if not raw.isascii():
-        raw.decode()  # the text that is skipped must be valid UTF-8 too
-    body: dict[str, Any] = _decode_outline.decode(raw)
-    may_nest: list[Any] = []  # whatever may be too deep, each at its own depth in the body
-    for name, value in body.items():
-        if type(value) is not list:
-            may_nest.append(value)
-            continue
-        long_fields: list[Any] = []
-        may_nest.append([long_fields, *(item for item in value if type(item) is list)])
-        for item in value:
-            for field, encoded in item.items() if type(item) is dict else ():
-                if len(encoded) <= _SHORT_BYTES:
-                    item[field] = _decode(encoded)
-                elif field != "content" or name != "messages" or item is value[-1] or not _is_text(encoded):
-                    item[field] = _decode(encoded)
-                    long_fields.append(item[field])
-    if is_deeper_than(may_nest, MAX_DEPTH):
-        raise ValueError("it is nested too deeply")
-    return body
-
-
 def _count_values(raw: bytes) -> int:
     return sum(map(raw.count, b"{[,"))
-
-
-def _is_text(encoded: Raw) -> bool:
-    return memoryview(encoded)[0] == ord('"')
 
 
 def _has_many_brackets(raw: bytes) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from fallback_ladder.router.core.need import Need, Reason
 from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.request.fallbacks import closed_to
 from fallback_ladder.router.request.terms import Terms
-from fallback_ladder.rungs.cache.entry import CacheError, cache_key, fully_decoded
+from fallback_ladder.rungs.cache.entry import CacheError, cache_key, earlier_forms
 from fallback_ladder.rungs.codec import dumps
 from fallback_ladder.rungs.protocols.base import Json, Request
 from fallback_ladder.rungs.protocols.chat import CHAT
@@ -64,11 +65,11 @@ async def recall(
         async with asyncio.timeout(seconds):
             if config is not ladder.cache:
                 return await _find_similar(live, request, terms, writers, seconds or LAST_SECONDS)
-            found = await _read(live, request, terms, key := _key(live, request, terms), writers)
-            if not found and (body := fully_decoded(request.body)):
-                other = _key(live, replace(request, body=body), terms)
-                found = await _read(live, request, terms, other, writers) if other != key else None
-            return found or Reason.MISS
+            for body in chain([request.body], earlier_forms(request.body)):
+                key = _key(live, replace(request, body=body), terms)
+                if found := await _read(live, request, terms, key, writers):
+                    return found
+            return Reason.MISS
     except TimeoutError:
         return Reason.TIMEOUT
     except (CacheError, Unavailable):

@@ -1,12 +1,13 @@
 """What the cache stores, and under which key."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Raw
 
 from fallback_ladder.rungs.codec import dig, dumps, loads
+from fallback_ladder.rungs.protocols.history import History, readable
 
 FORMAT_VERSION = 1
 ENTRY_OVERHEAD_BYTES = 160  # a key, a time and their indexes
@@ -56,21 +57,24 @@ def cache_key(tenant: str | None, ladder: str, protocol: bool | str, body: dict[
     shaping = {name: value for name, value in body.items() if name not in _NEUTRAL and value is not None}
     # Only the top level is sorted: the order of a schema's properties shapes the answer.
     messages = shaping.get("messages")
-    if isinstance(messages, list):
+    if type(messages) is History:
+        ends = [sorted(one.items()) for one in (*messages.opening, messages[-1])]
+        shaping["messages"] = {"ends": ends, "middle": messages.digest()}
+    elif isinstance(messages, list):
         shaping["messages"] = [sorted(one.items()) if isinstance(one, dict) else one for one in messages]
     return hashlib.sha256(dumps([tenant, ladder, protocol, sorted(shaping.items())])).digest()
 
 
-def fully_decoded(body: dict[str, Any]) -> dict[str, Any] | None:
-    """The body with none of its messages' text left as it came, or None if it already is so.
+def earlier_forms(body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A large body as earlier releases hashed it, each of which may have stored its answer under another key.
 
-    Text that was left is hashed with the client's own escapes. A router that decoded it all, as the first release
-    did, may have stored the answer under another key.
+    Text that is left as it came is hashed with the client's own escapes. One release left only long texts, and the
+    first left none.
     """
-    messages = body.get("messages")
-    if not isinstance(messages, list) or not any(type(dig(one, "content")) is Raw for one in messages):
-        return None
-    return body | {"messages": loads(dumps(messages))}
+    if type(messages := body.get("messages")) is History:
+        yield body | {"messages": readable(messages)}
+    if isinstance(messages, list) and any(type(dig(one, "content")) is Raw for one in messages):
+        yield body | {"messages": loads(dumps(messages))}
 
 
 def name_list(names: Sequence[str]) -> str:

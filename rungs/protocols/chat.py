@@ -17,11 +17,11 @@ from fallback_ladder.rungs.protocols.generation import (
     Piece,
     Prompt,
 )
+from fallback_ladder.rungs.protocols.history import History, looks_plain, readable
 from fallback_ladder.rungs.protocols.thinking import REASONING_FIELDS
 from fallback_ladder.rungs.transport.failure import Failure
 
 _TOKENS_PER_MESSAGE, _TOKENS_PER_IMAGE = 4, 256
-_SAMPLE_BYTES = 200
 _FIELDS = {
     Output.REASONING: (*REASONING_FIELDS, "reasoning_details"),
     Output.TEXT: ("content",),
@@ -41,12 +41,15 @@ class Chat(Generation):
         if not messages or not isinstance(messages, list):
             raise InvalidRequest("`messages` must be a list with at least one message.", "messages")
         tokens, images, opening, calls = 0, 0, "", []
+        if type(messages) is History:
+            everything, messages = messages, messages.to_read
+            tokens = everything.middle.plain_bytes // 4 + _TOKENS_PER_MESSAGE * (len(everything) - len(messages))
         for message in messages:
             if not isinstance(message, dict):
                 raise InvalidRequest("Each of `messages` must be an object.", "messages")
             text = message.get("content")
             if type(text) is Raw:
-                if (opening or message.get("role") != "user") and _looks_plain(text):
+                if (opening or message.get("role") != "user") and looks_plain(text):
                     text, tokens = "", tokens + len(text) // 4
                 else:
                     text = decoded(text)
@@ -70,7 +73,7 @@ class Chat(Generation):
         return [unlimited | {"max_tokens": max_tokens}, unlimited]
 
     def amend(self, request: Request, failure: Failure) -> Request | None:
-        messages = request.body["messages"]
+        messages = readable(request.body["messages"])
         if isinstance(failure, thinking.RestCalledReasoning):
             amended = [*messages[:-1], thinking.with_think_block(messages[-1])]
         elif self.is_about_another_rung(request, failure):
@@ -80,7 +83,7 @@ class Chat(Generation):
         return None if amended == messages else replace(request, body=request.body | {"messages": amended})
 
     def is_about_another_rung(self, request: Request, failure: Failure) -> bool:
-        return tool_calls.rejects_ids(failure, request.body["messages"])
+        return tool_calls.rejects_ids(failure, readable(request.body["messages"]))
 
     def is_worth_caching(self, answer: Json) -> bool:
         for choice in answer["choices"]:
@@ -150,7 +153,8 @@ class Chat(Generation):
         return text if body.get("continue_final_message") and isinstance(text := last.get("content"), str) else None
 
     def extended(self, body: Json, text: str, reasoning: str) -> Json:
-        earlier = body["messages"][:-1] if body.get("continue_final_message") else body["messages"]
+        messages = readable(body["messages"])
+        earlier = messages[:-1] if body.get("continue_final_message") else messages
         if not reasoning:
             reasoning, text = thinking.split_think_block(text)
         begun = {"role": "assistant", "content": f"{self.text_to_extend(body)}{text}"}
@@ -159,12 +163,6 @@ class Chat(Generation):
         # A server that takes the rest for reasoning must show it, or half an answer would end with `stop`.
         shown = {name: value for name, value in body.items() if name != "include_reasoning"}
         return shown | {"messages": [*earlier, begun], "continue_final_message": True, "add_generation_prompt": False}
-
-
-def _looks_plain(encoded: Raw) -> bool:
-    """Whether a text opens in ASCII, so that its size as JSON is as good a guide to its tokens as its length."""
-    opening = bytes(memoryview(encoded)[:_SAMPLE_BYTES])
-    return opening.isascii() and b"\\u" not in opening
 
 
 def _words(delta: Json, output: Output) -> str:

@@ -6,6 +6,8 @@ Only the first few messages are looked at, and only the ends and the length of e
 """
 
 import zlib
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from fallback_ladder.rungs.codec import decoded, dig, dumps
@@ -35,6 +37,14 @@ def of_messages(messages: list[Json], tools: bytes, prompt_tokens: int) -> Prefi
         if follows_answer:
             break
     return (*dict(found).items(), (identity, prompt_tokens))
+
+
+def messages_read(roles: Iterable[Any]) -> int:
+    """How many of a chat's first messages `of_messages` may read."""
+    for number, role in enumerate(islice(roles, _MOST_MESSAGES)):
+        if role == "assistant":
+            return number + 2
+    return _MOST_MESSAGES
 
 
 def of_text(prompt: str, prompt_tokens: int) -> Prefixes:
