@@ -7,8 +7,10 @@ between them, and losing an endpoint moves only its own conversations.
 import zlib
 
 from fallback_ladder.router.core.endpoint import Endpoint
+from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.need import Need
 from fallback_ladder.router.core.tenants import Priority
+from fallback_ladder.router.core.warmth import QUICK_SECONDS
 
 # A conversation leaves its endpoint when that holds more than this many times the idlest one's load, plus the slack.
 BUSIER_FACTOR, BUSIER_SLACK = 1.25, 4
@@ -17,11 +19,9 @@ COLD_COST = 16  # for each of its own: they also delay others, and evict what ot
 SHARED_COST = 1 / 8  # for each that many sessions share, since every endpoint will need those anyway
 DOUBT_COST = 4  # for each that was sent there once, but has probably been evicted
 REQUEST_COST = 256  # for each request in flight there
-HELD_COST = 1 / 32  # for each token that active sessions have in the cache
+HELD_COST = 40_000  # if active sessions fill the whole cache, and in proportion if they fill less
+LOOSELY_HELD_COST = 10_000  # the same where few come back, or where replicas, which must agree, each see only some
 COST_SLACK = 2048  # its own endpoint may cost this much more than the cheapest
-# A replica sees only some of a server's sessions, so it also admits none while the server reports this much KV use.
-# The conversation's hash picks the limit, so that all replicas tend to admit the same ones.
-SHARED_KV_LIMITS = (0.25, 0.7)
 
 
 def best_of(endpoints: list[Endpoint], need: Need, now: float) -> Endpoint:
@@ -34,27 +34,44 @@ def best_of(endpoints: list[Endpoint], need: Need, now: float) -> Endpoint:
     return home if _busyness(home) <= _busyness(idlest) * BUSIER_FACTOR + BUSIER_SLACK else idlest
 
 
-def is_welcome(endpoint: Endpoint, need: Need, now: float) -> bool:
-    """False if this long prompt would evict sessions that the endpoint holds and that matter as much."""
+def welcoming(ready: list[Endpoint], rung: list[Endpoint], need: Need, now: float) -> list[Endpoint]:
+    """Those of a rung's ready endpoints where this long prompt would evict no session that matters as much.
+
+    Call it even if none is ready, since it also notes that the session wants this rung.
+    """
+    if not (up := [one for one in rung if one.state is State.UP]):
+        return ready
+    if (replicas := up[0].capacity.share.replicas) == 1:
+        return [one for one in ready if _takes_any(one, need) or one.capacity.warmth.has_space(need.prefixes, now)]
+    key, shared_tokens = _session_of(up, need)
+    home, rank = _home(up, key), _mix(key)
+    home.capacity.warmth.demand.note(rank, need.prefixes[-1][1] - shared_tokens, QUICK_SECONDS * replicas, now)
+    return [
+        one
+        for one in ready
+        if _takes_any(one, need)
+        or one.capacity.warmth.has_space_by_rank(need.prefixes, rank if one is home else None, now)
+    ]
+
+
+def _takes_any(endpoint: Endpoint, need: Need) -> bool:
+    """It is idle, or the request's priority puts it before the sessions there."""
     capacity, priority = endpoint.capacity, need.claim.priority if need.claim else Priority.NORMAL
-    if not _busyness(endpoint) or priority is Priority.HIGH or (capacity.low and priority is not Priority.LOW):
-        return True
-    if not capacity.warmth.is_relied_on or capacity.warmth.holds(need.prefixes):
-        return True
-    if capacity.share.replicas > 1:
-        least, most = SHARED_KV_LIMITS
-        if (capacity.load.kv_usage or 0) > least + (most - least) * _mix(need.conversation or 0) / 2**64:
-            return False
-    return capacity.warmth.can_keep(need.prefixes, now)
+    return not _busyness(endpoint) or priority is Priority.HIGH or bool(capacity.low and priority is not Priority.LOW)
+
+
+def _session_of(endpoints: list[Endpoint], need: Need) -> tuple[int, int]:
+    """The hash that places it, and how many of its tokens other sessions share."""
+    match need.prefixes:
+        case (_, (opening, tokens), (session, _)) if any(one.capacity.warmth.is_shared(opening) for one in endpoints):
+            return session, tokens
+        case ((_, tokens), _, *_):
+            return need.conversation or 0, tokens
+    return need.conversation or 0, 0
 
 
 def _cheapest(endpoints: list[Endpoint], need: Need, now: float) -> Endpoint:
-    key, shared_tokens = need.conversation or 0, 0
-    match need.prefixes:
-        case (_, (opening, tokens), (session, _)) if any(one.capacity.warmth.is_shared(opening) for one in endpoints):
-            key, shared_tokens = session, tokens
-        case ((_, tokens), _, *_):
-            shared_tokens = tokens
+    key, shared_tokens = _session_of(endpoints, need)
     costs = {endpoint: _cost(endpoint, need, shared_tokens, now) for endpoint in endpoints}
     most = min(costs.values()) + COST_SLACK
     return _home([endpoint for endpoint, cost in costs.items() if cost <= most], key)
@@ -62,7 +79,8 @@ def _cheapest(endpoints: list[Endpoint], need: Need, now: float) -> Endpoint:
 
 def _cost(endpoint: Endpoint, need: Need, shared_tokens: int, now: float) -> float:
     capacity, warmth = endpoint.capacity, endpoint.capacity.warmth
-    load = capacity.waiting_weight + _busyness(endpoint) * REQUEST_COST + warmth.active_tokens(now) * HELD_COST
+    held_cost = HELD_COST if warmth.is_relied_on and capacity.share.replicas == 1 else LOOSELY_HELD_COST
+    load = capacity.waiting_weight + _busyness(endpoint) * REQUEST_COST + warmth.active_share(now) * held_cost
     warm = warmth.warm_tokens(need.prefixes)
     doubtful = max(0, warmth.sent_tokens(need.prefixes) - max(warm, shared_tokens))
     return load - max(warm, shared_tokens) * COLD_COST - min(warm, shared_tokens) * SHARED_COST - doubtful * DOUBT_COST

@@ -9,7 +9,7 @@ import math
 from msgspec import Struct, field
 
 from fallback_ladder.router.core import priority
-from fallback_ladder.router.core.affinity import best_of, is_welcome
+from fallback_ladder.router.core.affinity import best_of, welcoming
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.ladder import LadderState, RungState
@@ -45,12 +45,13 @@ def place(ladder: LadderState, need: Need, tried: Tried, now: float, waited: flo
         ready, recovering, reason = _survey(rung, need, tried, now, placement)
         if (ready or recovering) and _is_held(rung, placement, waited):
             ready, recovering, reason = [], [], Reason.HELD
-        if ready and need.prefixes:
-            if crowded and waited < rung.config.overflow_after_seconds:
+        if need.prefixes and (ready or reason is Reason.FULL):
+            welcome = welcoming(ready, rung.endpoints, need, now)
+            if ready and crowded and waited < rung.config.overflow_after_seconds:
                 ready, recovering, reason = [], [], Reason.HELD
-            elif welcoming := [endpoint for endpoint in ready if is_welcome(endpoint, need, now)]:
-                ready = welcoming
-            else:
+            elif welcome:
+                ready = welcome
+            elif ready:
                 crowded, ready, reason = (rung, ready), [], Reason.FULL
         if ready:
             _choose(placement, rung, ready, need, now)

@@ -4,12 +4,15 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from fallback_ladder.router.core.demand import Demand
 from fallback_ladder.rungs.protocols.base import Prefixes
 
 MAX_ENTRIES = 4096
 ASSUMED_CACHE_TOKENS = 200_000  # for a server that states no size
-WARM_SHARE = 0.95  # of the cache; answers and short prompts take the rest
 KEEP_SHARE = 0.85  # new sessions may fill this much, which leaves the others room to grow
+# With several replicas, a session joins and stays while the sessions that rank before it would fill no more than this.
+JOIN_SHARE, STAY_SHARE = 0.75, 0.95
+GUEST_SHARE = 0.6  # a server whose own sessions fill less than this takes others' too
 QUICK_SECONDS = 30.0  # a server can prefill its whole cache in about this long, so a slower session loses little
 HOLD_PAUSES = 2.0  # a session is expected back for this many times the usual pause between turns
 QUICK_SHARE = 0.5
@@ -42,8 +45,8 @@ class Warmth:
     """The server evicts what was used least recently, and so does this copy.
 
     - The server *holds* a session whose last prompt is still warm.
-    - It *can keep* a new session if that would evict nothing that is in use or expected back.
-    - It *is relied on* while most long prompts are quick returns of a session. Only then is it worth protecting.
+    - It *has space* for a new session if that would evict nothing that is in use or expected back.
+    - It *is relied on* while most long prompts are quick returns of a session. Otherwise it always has space.
     """
 
     def __init__(self) -> None:
@@ -52,6 +55,7 @@ class Warmth:
         self._expected: OrderedDict[Entry, None] = OrderedDict()  # idle, oldest first
         self._stale: OrderedDict[Entry, None] = OrderedDict()  # idle for too long to be expected, oldest first
         self._active_tokens = self._stale_tokens = 0  # the first counts what is in use or expected
+        self.demand = Demand()
         self._pause = 0.0
         self._quick_share = QUICK_SHARE
         self._real_tokens = 1.0  # for each one that the router estimates
@@ -88,12 +92,26 @@ class Warmth:
             self._stale_tokens += oldest.size
         return self._active_tokens
 
+    def active_share(self, now: float) -> float:
+        return self.active_tokens(now) / self._room
+
     @property
     def is_relied_on(self) -> bool:
         return self.cache_tokens is not None and self._quick_share >= QUICK_SHARE
 
-    def can_keep(self, prefixes: Prefixes, now: float) -> bool:
+    def has_space(self, prefixes: Prefixes, now: float) -> bool:
+        """For a router of one replica, which knows what it has sent here."""
+        if not self.is_relied_on or self.holds(prefixes):
+            return True
         return self.active_tokens(now) + prefixes[-1][1] - self.warm_tokens(prefixes) <= self._room * KEEP_SHARE
+
+    def has_space_by_rank(self, prefixes: Prefixes, rank: int | None, now: float) -> bool:
+        """For one of several replicas. `rank` is None if the session's hash points to another server."""
+        if self.cache_tokens is None or self.demand.quick_share < QUICK_SHARE:
+            return True
+        if rank is None:
+            return self.demand.tokens_up_to(math.inf, now) <= self._room * GUEST_SHARE
+        return self.demand.tokens_up_to(rank, now) <= self._room * (STAY_SHARE if self.holds(prefixes) else JOIN_SHARE)
 
     def begin(self, prefixes: Prefixes, replicas: int, now: float) -> Visit:
         visit, start = Visit(self, [], self.warm_tokens(prefixes)), 0
@@ -149,7 +167,7 @@ class Warmth:
             self._pause += (pause - self._pause) * (_SMOOTHING if self._pause else 1)
 
     def _evict(self, now: float) -> None:
-        while self.active_tokens(now) + self._stale_tokens > self._room * WARM_SHARE:
+        while self.active_tokens(now) + self._stale_tokens > self._room:
             if not (idle := self._stale or self._expected):
                 break
             self._drop(next(iter(idle)))

@@ -1,5 +1,6 @@
 """Placement by what each server's prefix cache holds."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from fallback_ladder.router.core import warmth
+from fallback_ladder.router.core import demand, warmth
 from fallback_ladder.router.core.need import Need, Reason
 from fallback_ladder.router.core.tenants import Priority
 from fallback_ladder.router.core.warmth import Warmth
@@ -194,13 +195,39 @@ def test_sessions_that_open_alike_spread_out_and_each_keeps_its_server():
     assert all(rig.place(need).endpoint is home for need, home in homes.items())
 
 
-def test_with_other_replicas_a_server_that_reports_much_kv_use_takes_no_new_session():
+def replica_that_sees(turns, sessions):
+    """One of two replicas, with a busy top rung, that gets only these turns of each session. Returns where each went."""
     rig = rig_of()
-    crowd(rig.top, range(3))
-    rig.top.report(Load(kv_usage=0.75, cache_tokens=CACHE), 20)
-    assert rig.rung_for(turn(9, 1), 21) == "top"
     rig.ladders.share.replicas = 2
-    assert [rig.rung_for(need, 21) for need in (turn(9, 1), turn(1, 12))] == ["next", "top"]
+    rig.top.capacity.output(rig.top.begin(Need(100), 0), 0)
+    placed = {}
+    for number in turns:
+        for session in sessions:
+            placed[session] = (placement := rig.place(turn(session, number), 2 * number)).rung.name
+            serve(placement.endpoint, turn(session, number), 2 * number)
+    return placed
+
+
+def test_replicas_that_see_different_turns_keep_the_cache_for_the_same_sessions():
+    sessions = range(20)
+    odd, even = replica_that_sees(range(1, 20, 2), sessions), replica_that_sees(range(2, 20, 2), sessions[::-1])
+    assert sum(odd[session] != even[session] for session in sessions) <= 1  # one may be between joining and staying
+    assert 0.7 * CACHE <= Counter(odd.values())["top"] * SIZE <= CACHE
+
+
+def test_a_session_that_ended_leaves_its_place_to_another():
+    wanted = demand.Demand()
+    for now in range(0, 40, 2):
+        for rank in (1, 2) if now < 20 else (2,):
+            wanted.note(rank, 1000 + now, 60, now)
+        assert now not in (18, 38) or wanted.tokens_up_to(2, now) == {18: 2036, 38: 1038}[now]
+
+
+def test_the_sessions_that_want_a_server_are_bounded():
+    wanted = demand.Demand()
+    for rank in range(2 * demand.MAX_SESSIONS):
+        wanted.note(rank, 1, 60, 0)
+    assert wanted.tokens_up_to(math.inf, 0) == demand.MAX_SESSIONS
 
 
 def test_memory_is_bounded_however_large_the_cache():

@@ -29,10 +29,10 @@ def test_sessions_that_overfill_the_cache_keep_the_top_rung_busy_with_warm_turns
     assert (ladder.unanswered, ladder.reused_share > 0.9) == (0, True)
 
 
-def test_two_replicas_that_each_see_half_of_the_turns_still_gain():
-    ladder, unaware, _ = reuse.compare(reuse.sessions_plan(1, 2, 900, replicas=2))
-    assert ladder.turns["h100"] >= 1.1 * unaware.turns["h100"]
-    assert ladder.reused_share > unaware.reused_share
+def test_two_replicas_that_each_see_half_of_the_turns_keep_most_of_the_gain():
+    ladder, unaware, oracle = reuse.compare(reuse.sessions_plan(1, 2, 900, replicas=2))
+    assert ladder.turns["h100"] >= max(0.65 * oracle.turns["h100"], 1.5 * unaware.turns["h100"])
+    assert ladder.reused_share > 0.85
 
 
 def test_mooncakes_trace_is_reused_nearly_as_well_as_by_the_oracle():
