@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from msgspec import Struct
+
 from fallback_ladder.router.core.occupancy import Occupancy, Occupant
 from fallback_ladder.router.core.warmth import Visit, Warmth
 from fallback_ladder.rungs.engines.facts import Load
@@ -33,8 +35,7 @@ class Share:
         return max(part, 1) if room > 0 and not holding else part
 
 
-@dataclass(eq=False, slots=True)
-class Flight:
+class Flight(Struct, eq=False):
     """One request on one server."""
 
     started: float
@@ -103,7 +104,8 @@ class Capacity:
             self._stop_waiting(flight, now, cleared=True)
 
     def release(self, flight: Flight, now: float) -> None:
-        self._stop_waiting(flight, now, cleared=False)
+        if not flight.answering:
+            self._stop_waiting(flight, now, cleared=False)
         self.flights.pop(flight, None)
         if visit := flight.visit:
             flight.visit = None
@@ -174,13 +176,12 @@ class Capacity:
             return True
         if self._waiting_buffered and not self.load.waiting:
             self._assume_started(now - queue_seconds / 2, now)
-        if self.waiting_weight <= without:
+        if (weight := self.waiting_weight - without) <= 0 or weight < queue_seconds * self._rate(now):
             return False
-        rate = self._rate(now)
-        if not self._is_behind(queue_seconds / 2, now):
-            warmth = 1.0 if cold_since is None else min(1.0, (now - cold_since) / RAMP_SECONDS)
-            rate = max(rate, ASSUMED_RATE * warmth / self.share.replicas)
-        return self.waiting_weight - without >= queue_seconds * rate
+        if self._is_behind(queue_seconds / 2, now):
+            return True
+        warmth = 1.0 if cold_since is None else min(1.0, (now - cold_since) / RAMP_SECONDS)
+        return weight >= queue_seconds * (ASSUMED_RATE * warmth / self.share.replicas)
 
     def waiting(self) -> Iterator[Flight]:
         return chain(self._waiting_streams, self._waiting_buffered)

@@ -47,7 +47,7 @@ class Endpoint:
         self.url = url
         self.health = health
         self.capacity = capacity
-        self.description: Description | None = None
+        self._description: Description | None = None
         self.task: Task = "generate"
         self.sample: Sample | None = None  # if it embeds
         self.problem: str | None = None
@@ -63,6 +63,22 @@ class Endpoint:
         self.config, self.timings = config, timings
         self.is_cpu = isinstance(config, LocalRung) or config.cpu
         self.is_balanced = isinstance(config, ServerRung) and config.balanced
+        self.description = self._description
+
+    @property
+    def description(self) -> Description | None:
+        return self._description
+
+    @description.setter
+    def description(self, stated: Description | None) -> None:
+        """What follows from it and from the file is worked out here, since every request reads it."""
+        config, self._description = self.config, stated
+        self.engine = stated.engine if stated else "openai"
+        self.traits = stated.traits if stated else _PLAIN
+        self.model = (config.model if isinstance(config, ServerRung) else None) or (stated.model if stated else None)
+        self.context_tokens = config.context_tokens or (stated.context_tokens if stated else None)
+        slots, most = stated.slots if stated and not self.is_balanced else None, config.max_concurrency
+        self.limit = min(slots, most) if slots and most else slots or most
 
     @property
     def state(self) -> State:
@@ -74,32 +90,13 @@ class Endpoint:
         return self.is_balanced and self.description is not None and self.description.engine == "openai"
 
     @property
-    def traits(self) -> Traits:
-        return self.description.traits if self.description else _PLAIN
-
-    @property
-    def model(self) -> str | None:
-        named = self.config.model if isinstance(self.config, ServerRung) else None
-        return named or (self.description.model if self.description else None)
-
-    @property
     def origin(self) -> Origin:
         return Origin(self.model, self.config.weights)
 
-    @property
-    def context_tokens(self) -> int | None:
-        stated = self.description.context_tokens if self.description else None
-        return self.config.context_tokens or stated
-
-    @property
-    def limit(self) -> int | None:
-        stated = self.description.slots if self.description and not self.is_balanced else None
-        configured = self.config.max_concurrency
-        return min(stated, configured) if stated and configured else stated or configured
-
     def misfit(self, need: Need) -> Reason | None:
         """Why it could not serve this request even if it were up and idle."""
-        if self._is_too_long(need) and not (need.doubts_length and self._can_judge_length(need)):
+        is_too_long = self.context_tokens and self._is_too_long(need, self.context_tokens)
+        if is_too_long and not (need.doubts_length and self._can_judge_length(need)):
             return Reason.TOO_LONG
         if need.choices > 1 and self.traits.one_choice:
             return Reason.UNSUPPORTED
@@ -156,13 +153,13 @@ class Endpoint:
         return Deadlines(min(first_token, total), timings.stall_timeout_seconds * factor, total, move)
 
     def begin(self, need: Need, now: float, deadlines: Deadlines | None = None) -> Flight:
-        reused = self.reused_tokens(need) if need.prefixes else 0
+        tokens, reused = need.tokens_to_read, self.reused_tokens(need) if need.prefixes else 0
         flight = Flight(
             started=now,
-            weight=max(need.tokens_to_read - reused, MIN_WEIGHT),
+            weight=max(tokens - reused, MIN_WEIGHT),
             # A batch is backlog until its answer, as a stream is until its first token. A CPU is judged by its speed.
             buffered=self.is_cpu if need.batch_tokens else _is_buffered(need),
-            prefill_deadline=now + need.tokens_to_read / self.traits.slowest_prefill,
+            prefill_deadline=now + tokens / self.traits.slowest_prefill,
             first_token_deadline=now + (deadlines or self.deadlines(need)).first_token,
         )
         if need.prefixes:
@@ -192,10 +189,8 @@ class Endpoint:
         is_discovered = isinstance(self.config, ServerRung) and self.config.discover is not None
         return (self.health.has_failed or is_discovered) and not self.is_hosted
 
-    def _is_too_long(self, need: Need) -> bool:
+    def _is_too_long(self, need: Need, context: int) -> bool:
         """By our estimate. A server that checks for itself gets the benefit of the doubt."""
-        if not (context := self.context_tokens):
-            return False
         tokens = need.prompt_tokens if self.config.context_tokens else need.fewest_prompt_tokens
         return (need.most_prompt_tokens if self.traits.truncates else tokens) >= context
 

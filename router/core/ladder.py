@@ -58,9 +58,8 @@ class RungState:
     _arrivals: _RecentCount = field(default_factory=_RecentCount)
     _spills: _RecentCount = field(default_factory=_RecentCount)
 
-    @property
-    def name(self) -> str:
-        return self.config.name
+    def __post_init__(self) -> None:
+        self.name = self.config.name  # a rung that the file renames is a new rung
 
     @property
     def state(self) -> State:

@@ -14,6 +14,7 @@ from fallback_ladder.rungs.config import Settings
 MAX_HEAD_BYTES = 64 * 1024  # also for the trailers of a chunked body
 HEAD_SECONDS = 10
 MAX_PIPELINED_REQUESTS = 128
+BODY_READ_AHEAD_BYTES = 2**18  # one full read of the socket
 PIPELINE_READ_AHEAD_BYTES = 2**20  # a hang-up is seen only once all that came before it has been read
 _POLL_SECONDS = 0.5
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)

@@ -30,7 +30,7 @@ _PROTOCOL_NAMES = (
     "cycle flow headers loop parser pipeline scope tasks timeout_keep_alive transport"
 )
 _CYCLE_NAMES = (
-    "send chunked_encoding disconnected expected_content_length message_event more_body "
+    "send body chunked_encoding disconnected expected_content_length message_event more_body "
     "response_complete response_started"
 )
 _AGENT_PORTS = ("dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
@@ -149,8 +149,18 @@ class _ClientProtocol(_UvicornProtocol):  # type: ignore[misc]
             _send_unchunked(self.cycle)
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
+        """Unlike uvicorn's, this makes no copy of a part that the application reads before the next comes."""
+        self._head_bytes, cycle = 0, self.cycle
+        if cycle.response_complete:
+            return
+        if cycle.body:
+            cycle.body = bytearray(cycle.body) if type(cycle.body) is bytes else cycle.body
+            cycle.body += body
+        else:
+            cycle.body = body
+        if len(cycle.body) > limits.BODY_READ_AHEAD_BYTES:
+            self.flow.pause_reading()
+        cycle.message_event.set()
 
     def on_message_complete(self) -> None:
         if self.parser.should_upgrade():
@@ -158,7 +168,9 @@ class _ClientProtocol(_UvicornProtocol):  # type: ignore[misc]
         self._head_bytes = 0
         if self.cycle.response_complete:  # it was answered before its body ended, and the connection is idle only now
             self._set_head_timer(self.timeout_keep_alive)
-        super().on_message_complete()
+        else:
+            self.cycle.more_body = False
+            self.cycle.message_event.set()
 
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
         self._running, self._pipelined_bytes = cycle, 0

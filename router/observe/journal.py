@@ -59,7 +59,7 @@ class Journal:
             "reasons": record.reasons,
             "seconds": round(record.seconds, 4),
             "first_token_seconds": record.first_token and round(record.first_token[1], 4),
-            "waited_seconds": round(record.waited, 4),
+            "waited_seconds": record.waited and round(record.waited, 4),
             "prompt_tokens": attempts[0].prompt_tokens if attempts else 0,
             "completion_tokens": attempts[0].completion_tokens if attempts else 0,
         }

@@ -157,7 +157,7 @@ class Attempt:
 
     def _may_have_refused_usage(self) -> bool:
         """An API of an unknown kind may reject the `stream_options` that the router added."""
-        is_unknown = self.endpoint.takes_usage_option is None and outgoing.engine_of(self.endpoint).name == "openai"
+        is_unknown = self.endpoint.takes_usage_option is None and self.endpoint.engine == "openai"
         return is_unknown and self._asks_for_usage and not self.request.body.get("stream_options")
 
     def _patience(self) -> float:

@@ -1,7 +1,8 @@
 """What is left when no model can answer: the static answer, or a refusal. `stored` has the earlier answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from fallback_ladder.router.core.ladder import LadderState
 from fallback_ladder.router.core.need import LASTING, Need, Reason
@@ -12,8 +13,7 @@ from fallback_ladder.rungs.config import Rung
 from fallback_ladder.rungs.protocols.base import Request
 
 
-@dataclass(slots=True)
-class Complaints:
+class Complaints(Struct):
     """What went wrong on the way, which decides the error that the client gets if nothing answers."""
 
     too_long: ApiError | None = None

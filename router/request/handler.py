@@ -108,7 +108,9 @@ class Handler:
     async def serve(self, scope: Scope, receive: Receive, send: Send, api: Api) -> None:
         client = Client(scope, receive, send, self.budget)
         given = client.headers.get(b"x-request-id")
-        request_id = given.decode() if given and _REQUEST_ID.fullmatch(given) else self._random.randbytes(12).hex()
+        request_id = (
+            given.decode() if given and _REQUEST_ID.fullmatch(given) else f"{self._random.getrandbits(96):024x}"
+        )
         headers = [] if self._host_sets_request_id else [(b"x-request-id", request_id.encode())]
         opened = OpenRequest(request_id, Outbox(client, api.dialect(), headers), self._clock.now(), self._clock.real())
         self.open[opened] = None

@@ -23,12 +23,12 @@ def trace_headers(headers: Mapping[bytes, bytes]) -> dict[str, str]:
 
 
 def engine_of(endpoint: Endpoint) -> Engine:
-    return ENGINES[endpoint.description.engine if endpoint.description else "openai"]
+    return ENGINES[endpoint.engine]
 
 
 def body_for(request: Request, endpoint: Endpoint, limit: int | None, asks_for_usage: bool) -> Json:
     """`limit` is the most tokens that the answer may have there."""
-    body, engine = {**request.body, "model": endpoint.model}, engine_of(endpoint)
+    body, engine = {**request.body, "model": endpoint.model}, ENGINES[endpoint.engine]
     if limit and limit != request.max_tokens:
         body = with_limit(body, limit)
     if limit and engine.old_limit_name:

@@ -4,8 +4,9 @@ import math
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, get_args
+
+from msgspec import Struct
 
 from fallback_ladder.router.core.ladder import LadderState
 from fallback_ladder.router.core.need import Need
@@ -19,6 +20,11 @@ from fallback_ladder.rungs.protocols.prefixes import in_session
 
 _ANY = "*"
 _HOLDS: dict[bytes, Hold] = {name.encode(): name for name in get_args(Hold)}
+# Every header that `read_terms` reads.
+_HEADERS = frozenset(
+    {b"traceparent", b"x-session-id", b"cache-control"}
+    | {b"x-ladder-priority", b"x-ladder-floor", b"x-ladder-skip", b"x-ladder-max-wait", b"x-ladder-hold"}
+)
 _MAX_AGE = re.compile(rb"max-age=\"?(\d{1,12})")
 
 
@@ -44,8 +50,7 @@ class Catalogue:
         return f"This router serves: {', '.join(self.names(key)) or 'nothing to this key'}."
 
 
-@dataclass(slots=True)
-class Terms:
+class Terms(Struct):
     """Who is asking, and what they accept."""
 
     tenant: str | None
@@ -64,8 +69,11 @@ class Terms:
 def read_terms(headers: Mapping[bytes, bytes], ladder: LadderState, key: Key | None, tenants: Tenants) -> Terms:
     """The headers can only narrow what the key allows."""
     policy = ladder.policy
-    terms = Terms(key.name if key else None, policy.max_wait_seconds, policy.hold, trace_headers(headers))
-    terms.session = headers.get(b"x-session-id")
+    terms = Terms(key.name if key else None, policy.max_wait_seconds, policy.hold, {})
+    has_rules = key and (key.ladders or key.max_wait_seconds is not None)
+    if not (has_rules or tenants.is_in_use) and _HEADERS.isdisjoint(headers):
+        return terms  # as most requests do
+    terms.trace, terms.session = trace_headers(headers), headers.get(b"x-session-id")
     asked = headers.get(b"x-ladder-priority")
     if asked or tenants.is_in_use:
         terms.claim = tenants.claim_for(ladder.name, key, _priority(asked) if asked else None)

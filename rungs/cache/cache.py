@@ -49,9 +49,10 @@ class Cache:
     def remember(self, key: bytes, answer: bytes, rungs: Sequence[str], yields_to: Sequence[str]) -> None:
         size = len(answer) + ENTRY_OVERHEAD_BYTES
         if size + CHECKSUM_BYTES <= self._max_bytes and self._pending_bytes + size <= MAX_PENDING_BYTES:
-            self._pending.append(Write(key, Entry(answer, rungs, self._wall_time()), yields_to))
+            if not self._pending:
+                self._wanted.set()
+            self._pending.append(Write(key, with_checksum(key, Entry(answer, rungs, self._wall_time())), yields_to))
             self._pending_bytes += size
-            self._wanted.set()
 
     async def recall(self, key: bytes) -> tuple[Entry, float] | None:
         """A fresh entry and its age in seconds. Raises CacheError."""
@@ -68,7 +69,7 @@ class Cache:
         entry = stored and verified(key, stored)
         for write in unwritten:
             if entry is None or entry.rungs[-1] not in write.yields_to:
-                entry = self._if_fresh(write.entry)
+                entry = self._if_fresh(verified(key, write.entry))
         return (entry, max(self._wall_time() - entry.stored_at, 0)) if entry else None
 
     async def scan(self, prefix: bytes, after: float) -> AsyncIterator[Entry]:
@@ -97,9 +98,8 @@ class Cache:
             self._batch, self._pending, self._pending_bytes = self._pending, [], 0
             self._wanted.clear()
             started = time.monotonic()
-            writes = [Write(key, with_checksum(key, entry), yields_to) for key, entry, yields_to in self._batch]
             try:
-                await self._store.put(writes, self._wall_time() - self.config.ttl_seconds, self._max_bytes)
+                await self._store.put(self._batch, self._wall_time() - self.config.ttl_seconds, self._max_bytes)
             except CacheError as error:
                 self._is_hung = time.monotonic() - started >= READ_SECONDS
                 self._write_failed = bool(self._batch) and self.problem in (None, str(error))

@@ -6,7 +6,9 @@ import zlib
 from abc import abstractmethod
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from fallback_ladder.rungs.codec import count, dig, dumps
 from fallback_ladder.rungs.protocols.base import (
@@ -53,7 +55,7 @@ class Output(Enum):
 Piece = tuple[Json, Output, str, bool]
 
 
-class Prompt(NamedTuple):
+class Prompt(Struct):
     tokens: int
     opening: str  # text that every turn of the conversation shares
     prompts: int = 1
@@ -116,24 +118,25 @@ class Generation(Protocol):
         stream = body.get("stream")
         if stream is not None and not isinstance(stream, bool):
             raise InvalidRequest("`stream` must be true or false.", "stream")
-        tokens, opening, prompts, has_images = self.read_prompt(body)
-        features = ["images"] if has_images else []
+        prompt = self.read_prompt(body)
+        tokens, features = prompt.tokens, ["images"] if prompt.has_images else []
         tools = dumps(offered) if (offered := body.get("tools") or body.get("functions")) else b""
         if tools:
             features.append("tools")
             tokens += len(tools) // 4
         if _is_constrained(body):
             features.append("json")
-        key = body.get("prompt_cache_key")
+        key, choices = body.get("prompt_cache_key"), (count(body["n"]) or 1) if "n" in body else 1
+        opening = key if key and isinstance(key, str) else prompt.opening
         return Request(
             self,
             body,
             prompt_tokens=tokens,
             max_tokens=count(body.get("max_completion_tokens")) or count(body.get("max_tokens")),
             stream=bool(stream),
-            choices=(count(body.get("n")) or 1) * prompts,
+            choices=choices * prompt.prompts,
             features=frozenset(features),
-            conversation=zlib.crc32((key if key and isinstance(key, str) else opening).encode(errors="replace")),
+            conversation=zlib.crc32(opening.encode(errors="replace")),
             prefixes=self.read_prefixes(body, tools, tokens) if tokens >= LEAST_TOKENS else (),
         )
 

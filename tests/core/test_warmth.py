@@ -196,7 +196,7 @@ def test_sessions_that_open_alike_spread_out_and_each_keeps_its_server():
 
 
 def replica_that_sees(turns, sessions):
-    """One of two replicas, with a busy top rung, that gets only these turns of each session. Returns where each went."""
+    """One of two replicas, with a busy top rung, gets only these turns. Returns where each session went."""
     rig = rig_of()
     rig.ladders.share.replicas = 2
     rig.top.capacity.output(rig.top.begin(Need(100), 0), 0)
