@@ -8,6 +8,7 @@ import asyncio
 import functools
 import inspect
 import logging
+import operator
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -33,6 +34,7 @@ _CYCLE_NAMES = (
     "send body chunked_encoding disconnected expected_content_length message_event more_body "
     "response_complete response_started"
 )
+_VALUE = operator.itemgetter(1)  # of a header
 _AGENT_PORTS = ("dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
 
 
@@ -140,10 +142,8 @@ class _ClientProtocol(_UvicornProtocol):  # type: ignore[misc]
         self._head_bytes = 0
         if self._head_timer:
             self._set_head_timer(None)
-        for _, value in headers:
-            if not value.isascii():
-                headers[:] = limits.as_utf8(headers)
-                break
+        if not all(map(bytes.isascii, map(_VALUE, headers))):
+            headers[:] = limits.as_utf8(headers)
         super().on_headers_complete()
         if self.scope["http_version"] == "1.0":
             _send_unchunked(self.cycle)

@@ -37,7 +37,7 @@ class Client:
         stated = self.headers.get(b"content-length", b"")
         if stated.isdigit() and int(stated[-20:]) > MAX_BODY_BYTES:
             raise too_large()
-        if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
+        if b"content-encoding" in self.headers and self.headers[b"content-encoding"].lower() != b"identity":
             raise ApiError(415, "unsupported_encoding", "The request body must not be compressed.")
         parts, size, has_more = [], 0, True
         while has_more:
@@ -46,9 +46,9 @@ class Client:
                 raise ClientLeft
             parts.append(part := message.get("body", b""))
             has_more, size = message.get("more_body", False), size + len(part)
-            if size > MAX_BODY_BYTES:
-                raise too_large()
             if size > SMALL_BYTES:
+                if size > MAX_BODY_BYTES:
+                    raise too_large()
                 self._reserve(size, size)
         body = b"".join(parts)
         if size > SMALL_BYTES:

@@ -13,13 +13,14 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from fallback_ladder.router.request.record import Record
+from fallback_ladder.router.request.record import NONE, AttemptRecord, Record
 from fallback_ladder.rungs.codec import dumps
 
 LOG_FORMAT = 2  # of the lines that `ladder report` adds up. Those of format 1 have no `format`
 MAX_PENDING_LINES = 50_000
 _FLUSH_SECONDS = 0.1
 _ATOMIC_BYTES = 4096  # what a pipe takes in one piece, so that replicas' lines do not interleave
+_NO_ATTEMPT = AttemptRecord(NONE, 0, 0, False)
 
 Sink = Callable[[bytes], None]
 
@@ -44,6 +45,7 @@ class Journal:
 
     def request(self, record: Record) -> None:
         attempts = record.attempts
+        first = attempts[0] if attempts else _NO_ATTEMPT
         line: dict[str, Any] = {
             "time": time.time(),
             "event": "request",
@@ -57,13 +59,13 @@ class Journal:
             "stream": record.stream,
             "degraded": record.degraded,
             "reasons": record.reasons,
-            "seconds": round(record.seconds, 4),
-            "first_token_seconds": record.first_token and round(record.first_token[1], 4),
-            "waited_seconds": record.waited and round(record.waited, 4),
-            "prompt_tokens": attempts[0].prompt_tokens if attempts else 0,
-            "completion_tokens": attempts[0].completion_tokens if attempts else 0,
+            "seconds": _rounded(record.seconds),
+            "first_token_seconds": record.first_token and _rounded(record.first_token[1]),
+            "waited_seconds": record.waited and _rounded(record.waited),
+            "prompt_tokens": first.prompt_tokens,
+            "completion_tokens": first.completion_tokens,
         }
-        if record.error or len(attempts) > 1 or (attempts and (attempts[0].failure or attempts[0].rung != record.rung)):
+        if record.error or len(attempts) > 1 or first.failure or (attempts and first.rung != record.rung):
             line.update(_setbacks(record))
         for attempt in attempts:
             if attempt.estimated:
@@ -99,6 +101,10 @@ class Journal:
             if lines:
                 with suppress(OSError):
                     self._sink(b"\n".join(map(dumps, lines)) + b"\n")
+
+
+def _rounded(seconds: float) -> float:
+    return round(seconds * 10_000) / 10_000  # `round(seconds, 4)` works on decimal digits, and is far slower
 
 
 def _setbacks(record: Record) -> dict[str, Any]:

@@ -30,13 +30,15 @@ class Attempt:
     - However it ends, `close` gives the tokens that the server read and wrote.
     """
 
-    def __init__(self, rung: RungState, prober: Prober, request: Request, need: Need, client: Client) -> None:
+    def __init__(
+        self, rung: RungState, prober: Prober, request: Request, need: Need, client: Client, now: float
+    ) -> None:
         self.rung, self.prober, self.endpoint, self.request = rung, prober, prober.endpoint, request
         self.is_finished = False  # the answer is complete, and only its usage may follow
         self._need, self._client, self._clock = need, client, prober.clock
-        self._last_output = self._clock.now()
+        self._last_output = now
         self.deadlines = self.endpoint.deadlines(need)
-        self.flight = self.endpoint.begin(need, self._last_output, self.deadlines)
+        self.flight = self.endpoint.begin(need, now, self.deadlines)
         self._limit = need.max_tokens and limits.first_limit(need, self.endpoint)
         self._asks_for_usage = request.stream and self.endpoint.takes_usage_option is not False
         self._connection: Connection | None = None
@@ -52,9 +54,8 @@ class Attempt:
         self._is_calling = False
         if connection := self._connection:
             self._connection, self._has_responded = None, bool(connection.status)
-            kind = self._interruption and self._interruption.kind
-            is_moved = kind is Kind.MOVED or (kind is Kind.YIELDED and self.endpoint.capacity.is_queued(self.flight))
-            self._was_read = not is_moved and (connection.status == 200 or not isinstance(error, Failure))
+            was_taken = connection.status == 200 or not isinstance(error, Failure)
+            self._was_read = was_taken and not (self._interruption and self._left_the_queue(self._interruption.kind))
             if error is None or connection.is_complete:
                 self.prober.pools.completions.keep(connection)
             else:
@@ -148,12 +149,15 @@ class Attempt:
         self._client.task.cancel()
         return True
 
-    def close(self, failure: Failure | None = None) -> AttemptRecord:
+    def close(self, failure: Failure | None, now: float) -> AttemptRecord:
         """Free the slot. Call it once."""
-        self.endpoint.end(self.flight, self._clock.now())
+        self.endpoint.end(self.flight, now)
         summary = failure.summary if failure else None
-        tokens = (self._prompt_tokens, self._completion_tokens)
-        return AttemptRecord(self.rung.name, *tokens, self._is_estimate, summary, self.rung.charge(*tokens))
+        read, written = self._prompt_tokens, self._completion_tokens
+        return AttemptRecord(self.rung.name, read, written, self._is_estimate, summary, self.rung.charge(read, written))
+
+    def _left_the_queue(self, why: Kind) -> bool:
+        return why is Kind.MOVED or (why is Kind.YIELDED and self.endpoint.capacity.is_queued(self.flight))
 
     def _may_have_refused_usage(self) -> bool:
         """An API of an unknown kind may reject the `stream_options` that the router added."""

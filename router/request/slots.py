@@ -34,7 +34,7 @@ class Slots:
 
     def take(self) -> Attempt | None:
         if self.attempt is None:
-            self._begin(self.search.place(self._clock.now()))
+            self._begin(self.search.place(now := self._clock.now()), now)
         return self.attempt or self._no_slot()
 
     async def wait_for_turn(self) -> None:
@@ -52,17 +52,20 @@ class Slots:
         placement = self.search.place_elsewhere(attempt.endpoint, now)
         if placement.endpoint and attempt.interrupt(Failure(Kind.MOVED, _QUEUED_TOO_LONG)):
             self.search.accept(placement, now)
-            self._begin(placement)
+            self._begin(placement, now)
 
-    def free(self, attempt: Attempt, failure: Failure | None = None) -> None:
+    def free(self, attempt: Attempt, failure: Failure | None = None, has_answered: bool = False) -> None:
         self._open.remove(attempt)
-        self.closed.append(record := attempt.close(failure))
+        now, queue = self._clock.now(), self._live.queue
+        self.closed.append(record := attempt.close(failure, now))
+        if has_answered:
+            attempt.rung.served(now - attempt.flight.started)
         if self._terms.claim:
-            self.search.vacate(attempt.flight, record.prompt_tokens + record.completion_tokens, self._clock.now())
+            self.search.vacate(attempt.flight, record.prompt_tokens + record.completion_tokens, now)
         if self.attempt is attempt:
             self.attempt = None
-        if self._live.queue or self._live.queue.neighbours:
-            self._live.queue.serve(self._clock.now())
+        if queue.neighbours or queue:
+            queue.serve(now)
 
     def free_all(self) -> None:
         while self._open:
@@ -76,8 +79,8 @@ class Slots:
         settled = asyncio.Event()
 
         def settle(placement: Placement) -> None:
-            self.search.accept(placement, self._clock.now())
-            self._begin(placement)
+            self.search.accept(placement, now := self._clock.now())
+            self._begin(placement, now)
             settled.set()
 
         if waiter := join(self._terms.max_wait, self._clock.now(), settle):
@@ -95,10 +98,10 @@ class Slots:
             raise over_limit(self._terms.claim.tenant.max_concurrency, has_waited=self.waited > 0)
         return None
 
-    def _begin(self, placement: Placement) -> None:
+    def _begin(self, placement: Placement, now: float) -> None:
         if placement.rung and placement.endpoint:
             prober = self._live.probers[placement.endpoint]
-            self.attempt = Attempt(placement.rung, prober, self.request, self.search.need, self._client)
+            self.attempt = Attempt(placement.rung, prober, self.request, self.search.need, self._client, now)
             self._open.append(self.attempt)
             if self._terms.claim:
                 self._occupy(self.attempt)

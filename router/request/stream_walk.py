@@ -57,7 +57,7 @@ class StreamWalk(Walk):
 
     async def _serve(self, attempt: Attempt, source: Source) -> None:
         relay = await self._relay(attempt, source)
-        self._finish(attempt)
+        self.slots.free(attempt, has_answered=True)
         usage = self._transcript.usage.total(relay.joiner.usage)
         await self._stream.close(usage, relay.joiner.last_chunk)
         if self.terms.fills_cache and self.live.cache and (answer := self._transcript.as_whole(usage)):

@@ -107,14 +107,10 @@ class Walk:
                 )
         if not self.live.ladder.trusts(attempt.endpoint):
             raise Failure(Kind.FAILED, "its vectors no longer agree with the ladder's reference")
-        self._finish(attempt)
+        self.slots.free(attempt, has_answered=True)
         encoded = await self._outbox.send_whole(answer, source)
         if self.terms.fills_cache and self.live.ladder.trusts(attempt.endpoint):
             stored.remember(self.live, self.request, self.terms, [source.rung], answer, encoded)
-
-    def _finish(self, attempt: Attempt) -> None:
-        attempt.rung.served(self.live.clock.now() - attempt.flight.started)
-        self.slots.free(attempt)
 
     async def _recover(self, attempt: Attempt, failure: Failure) -> Outcome | None:
         """Prepare to go on after a failed attempt. Returns an outcome if the request ends here after all."""
