@@ -43,7 +43,7 @@ def place(ladder: LadderState, need: Need, tried: Tried, now: float, waited: flo
     crowded: tuple[RungState, list[Endpoint]] | None = None
     for rung in ladder.rungs:
         ready, recovering, reason = _survey(rung, need, tried, now, placement)
-        if (ready or recovering) and _is_held(rung, placement, waited):
+        if placement.full and (ready or recovering) and _is_held(rung, placement, waited):
             ready, recovering, reason = [], [], Reason.HELD
         if need.prefixes and (ready or reason is Reason.FULL):
             welcome = welcoming(ready, rung.endpoints, need, now)

@@ -22,10 +22,7 @@ class JoiningTransport:
         self._transport, self._open_requests, self._before_close = transport, open_requests, before_close
         self._held, self._is_stream = b"", False
         self._call_soon = asyncio.get_running_loop().call_soon
-        self.is_closing = transport.is_closing  # called on every request, and `__getattr__` is slow
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+        self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
         if self._held:
@@ -49,6 +46,17 @@ class JoiningTransport:
         self._flush()
         self._before_close()
         self._transport.close()
+
+    # The rest of what uvicorn calls. `__getattr__` would do for these, but it slows every attribute of the class.
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._transport.get_extra_info(name, default)
+
+    def pause_reading(self) -> None:
+        self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._transport.resume_reading()
 
     def _flush(self) -> None:
         held, self._held = self._held, b""

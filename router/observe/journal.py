@@ -26,9 +26,10 @@ Sink = Callable[[bytes], None]
 
 
 def write_lines(lines: bytes, descriptor: int = 2) -> None:
-    while lines:
-        cut = lines.rfind(b"\n", 0, _ATOMIC_BYTES) + 1 or len(lines)
-        lines = lines[os.write(descriptor, lines[:cut]) :]
+    start = 0
+    while start < len(lines):
+        end = lines.rfind(b"\n", start, start + _ATOMIC_BYTES) + 1 or len(lines)
+        start += os.write(descriptor, lines[start:end])
 
 
 class Journal:

@@ -42,10 +42,9 @@ class Attempt:
         self._limit = need.max_tokens and limits.first_limit(need, self.endpoint)
         self._asks_for_usage = request.stream and self.endpoint.takes_usage_option is not False
         self._connection: Connection | None = None
-        self._is_calling = self._is_repeat = self._has_responded = self._was_read = False
+        self._is_calling = self._is_repeat = self._has_responded = self._was_read = self._is_estimate = False
         self._interruption: Failure | None = None
         self._prompt_tokens = self._completion_tokens = 0
-        self._is_estimate = False
 
     def __enter__(self) -> None:
         self._is_calling, self._has_responded, self._was_read = True, False, False

@@ -17,6 +17,7 @@ from fallback_ladder.router.http.errors import ApiError, internal_error, invalid
 from fallback_ladder.router.live.registry import Registry
 from fallback_ladder.router.request.outbox import Outbox, StreamOutbox
 from fallback_ladder.router.request.record import ANONYMOUS, NONE, Outcome, Record
+from fallback_ladder.router.request.source import Source
 from fallback_ladder.router.request.stream_walk import StreamWalk
 from fallback_ladder.router.request.terms import Catalogue, read_terms
 from fallback_ladder.router.request.walk import Walk
@@ -25,6 +26,7 @@ from fallback_ladder.rungs.protocols.base import InvalidRequest
 
 UPLOAD_SECONDS = 300.0
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
+_NO_SOURCE = Source(NONE, False, "")
 _ENDING = ClientLeft()
 
 log = logging.getLogger(__name__)
@@ -69,27 +71,22 @@ class OpenRequest:
             self.client.dismiss(ClientLeft())
 
     def record(self, ended: float) -> Record:
-        walk = self.walk
-        source, first_token = (walk.source, walk.first_token) if walk else (None, None)
-        claim = walk and walk.terms.claim
-        return Record(
-            id=self.id,
-            ladder=self.ladder,
-            tenant=self.tenant,
-            rung=source.rung if source else NONE,
-            outcome=self.outcome,
-            status=self.outbox.status,
-            stream=walk.request.stream if walk else False,
-            seconds=ended - self.arrived,
-            first_token=first_token and (first_token[0], first_token[1] - self.arrived),
-            waited=walk.slots.waited if walk else 0.0,
-            reasons=walk.reasons if walk else {},
-            attempts=walk.slots.closed if walk else (),
-            resumed_from=source.resumed_from if source else (),
-            error=self.error,
-            degraded=source.degraded if source else False,
-            priority=claim.priority.label if claim else None,
-            traceparent=walk.terms.trace.get("traceparent") if walk else None,
+        known = (self.id, self.ladder, self.tenant, self.outcome, self.outbox.status, self.error, ended - self.arrived)
+        if (walk := self.walk) is None:
+            return Record(*known)
+        source, first_token, terms = walk.source or _NO_SOURCE, walk.first_token, walk.terms
+        return Record(  # by position, since matching so many names would be most of the cost
+            *known,
+            source.rung,
+            source.degraded,
+            source.resumed_from,
+            walk.request.stream,
+            first_token and (first_token[0], first_token[1] - self.arrived),
+            walk.slots.waited,
+            walk.reasons,
+            walk.slots.closed,
+            terms.trace.get("traceparent"),
+            terms.claim.priority.label if terms.claim else None,
         )
 
 

@@ -36,17 +36,18 @@ class Record(Struct, frozen=True):
     id: str
     ladder: str
     tenant: str
-    rung: str
     outcome: Outcome
     status: int | None
-    stream: bool
-    seconds: float
-    first_token: tuple[str, float] | None  # the model rung that sent it, and after how many seconds
-    waited: float
-    reasons: Mapping[str, str]
-    attempts: Sequence[AttemptRecord]
-    resumed_from: Sequence[str]
     error: str | None
-    traceparent: str | None
+    seconds: float
+    # A request that was refused before it reached a ladder has none of the rest.
+    rung: str = NONE
     degraded: bool = False
+    resumed_from: Sequence[str] = ()
+    stream: bool = False
+    first_token: tuple[str, float] | None = None  # the model rung that sent it, and after how many seconds
+    waited: float = 0.0
+    reasons: Mapping[str, str] = {}
+    attempts: Sequence[AttemptRecord] = ()
+    traceparent: str | None = None
     priority: str | None = None  # while priorities or shares are in use

@@ -132,7 +132,7 @@ class Generation(Protocol):
             self,
             body,
             prompt_tokens=tokens,
-            max_tokens=count(body.get("max_completion_tokens")) or count(body.get("max_tokens")),
+            max_tokens=limit_of(body),
             stream=bool(stream),
             choices=choices * prompt.prompts,
             features=frozenset(features),
@@ -192,6 +192,13 @@ def standard_finish(reason: Any) -> str:
     if finish is None:
         raise Failure(Kind.FAILED, "the answer was aborted" if reason else "the answer has no finish reason")
     return finish
+
+
+def limit_of(body: Json) -> int | None:
+    for name in LIMIT_FIELDS:
+        if name in body and (limit := count(body[name])):
+            return limit
+    return None
 
 
 def with_limit(body: Json, limit: int) -> Json:

@@ -89,6 +89,9 @@ class Connection(asyncio.Protocol):
 
     async def read_up_to(self, limit: int) -> bytes:
         """The body, or as much of it as shows that it is longer than `limit`."""
+        if self.is_complete and not (self._inflater or self._is_full):  # a short answer comes with its head
+            unread, self._unread = self._unread, b""
+            return unread
         parts, size = [], 0
         while size <= limit and (part := await self.read()):
             parts.append(part)
