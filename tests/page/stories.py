@@ -43,6 +43,7 @@ async def most_clients_get_the_fixed_reply(site, operator):
     for _ in range(7):
         sent.append(await send_until_held_or_done(client, server))
     total, held = len(sent), sum(not task.done() for task in sent)
+    assert held <= 2  # each of two replicas may take the one slot before it hears of the other's request
     gate.set()
     await asyncio.gather(*sent)
     apologies = rf"{total - held} of the last minute's {total} requests \(\d\d%\) got the fixed reply"

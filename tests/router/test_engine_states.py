@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from support.backend import TEXT, Call
+from support.backend import TEXT
 from support.router import until
 
 QUICK = {"probe_timeout_seconds": 1}
@@ -51,18 +51,6 @@ async def test_a_server_that_closed_its_port_keeps_the_answers_that_it_is_finish
     await until(lambda: router.clock.now() > closed_at + 1.5)
     finished.set()
     assert [seen.label["rung"] for seen in await asyncio.gather(*asking)] == ["a", "a"]
-
-
-async def test_a_long_prefill_is_not_taken_for_a_hang(serve, a, b):
-    async def prefilling(request):
-        a.metrics = f"vllm:generation_tokens_total 7\nvllm:kv_cache_usage_perc {a.probes / 1e5}\n"
-
-    gate, a.canary, a.probe = a.hold(), Call.hang, prefilling
-    router = await serve({"a": a, "b": b}, {"probe_timeout_seconds": 0.5})
-    asking = asyncio.create_task(router.ask())
-    await until(lambda: a.probes > 60)
-    gate.set()
-    assert (await asking).rung == "a"
 
 
 async def test_a_queue_that_other_clients_filled_is_passed_at_once(serve, a, b):

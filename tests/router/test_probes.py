@@ -54,9 +54,14 @@ async def test_a_fall_on_probe_timeouts_abandons_nothing(serve, a, b):
     assert (await asking).rung == "a"
 
 
-async def test_an_advancing_token_count_stands_in_for_a_canary(serve, a, b):
+@pytest.mark.parametrize(
+    "metrics",
+    ["vllm:generation_tokens_total {}\n", "vllm:generation_tokens_total 7\nvllm:kv_cache_usage_perc {}e-5\n"],
+    ids=["tokens are generated", "a long prompt fills the KV cache"],
+)
+async def test_progress_in_the_metrics_stands_in_for_a_canary(serve, a, b, metrics):
     async def probe(request):
-        a.metrics = f"vllm:generation_tokens_total {a.probes}\n"
+        a.metrics = metrics.format(a.probes)
 
     gate, a.canary, a.probe = a.hold(), Call.hang, probe
     router = await serve({"a": a, "b": b}, {"probe_timeout_seconds": 0.5})
