@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import subprocess
 
 import pytest
@@ -188,3 +189,10 @@ def test_bad_availability_is_refused(tmp_path, content, words):
     with pytest.raises(ConfigError) as refusal:
         outages(saved(tmp_path, content))
     assert words in str(refusal.value)
+
+
+def test_a_terminal_that_is_not_utf8_still_gets_the_whole_report():
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([*LADDER, "replay"], capture_output=True, text=True, env=ascii_only)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Unanswered" in done.stdout

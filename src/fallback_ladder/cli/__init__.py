@@ -1,5 +1,7 @@
 """The `ladder` command. Each module here is one subcommand, and imports what is slow only when it runs."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Annotated
 
@@ -61,4 +63,6 @@ for _name in _COMMANDS:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 must not lose a whole report
     app(prog_name="ladder")
