@@ -36,6 +36,18 @@ def test_every_shipped_scenario_meets_its_targets(scenario):
     assert ladder["unanswered"] == 0 and all(verdict["passed"] for verdict in ladder["verdicts"])
 
 
+def test_it_says_when_it_leaves_out_the_ladder_file_in_this_folder(tmp_path, monkeypatch):
+    def said(*flags):
+        return CliRunner().invoke(app, ["replay", "short.yaml", *flags]).stderr
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.yaml").write_text("version: 1\nseconds: 2\ntimeline: [{at: 0, rate: 1}]")
+    assert said() == ""
+    (tmp_path / "ladder.yaml").write_text("version: 1\nladders: {chat: {rungs: [{name: h100, url: []}]}}")
+    assert "add --config ladder.yaml" in said()
+    assert said("--config", "ladder.yaml") == ""
+
+
 @pytest.mark.parametrize("scenario", ["stockout", "cascade", "preemption", "hang", "partial", "surge"])
 def test_one_rung_fails_them(tmp_path, scenario):
     (file := tmp_path / "ladder.yaml").write_text("version: 1\nladders: {chat: {rungs: [{name: h100, url: []}]}}")

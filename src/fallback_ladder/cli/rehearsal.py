@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from fallback_ladder.cli.shared import BAD_USAGE, FAILED, fail, read_source
+from fallback_ladder.cli.shared import BAD_USAGE, DEFAULT_FILE, FAILED, fail, read_source
 
 if TYPE_CHECKING:
     from fallback_ladder.loadtests.plan.plan import Subject
@@ -46,6 +46,8 @@ ReportOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also wr
 def subject_of(config: Path | None, ladder: str | None, fleet: list[str] | None) -> "Subject":
     from fallback_ladder.loadtests.plan.plan import EXAMPLE, Subject
 
+    if config is None and DEFAULT_FILE.exists():  # which `serve` and `check` would have read
+        typer.echo(f"This uses the built-in ladder. For the file here, add --config {DEFAULT_FILE}.", err=True)
     return Subject(read_source(config) if config else EXAMPLE, ladder, tuple(map(_sizing, fleet or ())))
 
 
