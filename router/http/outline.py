@@ -60,6 +60,7 @@ def _middle(messages: list[Json], names: list[str], is_plain: bool, max_depth: i
     plain, to_read = contents, []
     if not (is_plain and _WORDS.issuperset(map(first_byte, contents))):
         plain, to_read = [], [with_raw_text({"content": content}) for content in contents]
+        others["content"] = [*map(len, contents)]  # they are hashed end to end, and two numbers could run together
     calls = [call for call in columns.get("tool_calls", ()) if call is not _ABSENT]
     return Middle(contents, dumps(others), to_read, sum(map(len, plain)) + sum(map(len, calls)))
 

@@ -130,6 +130,7 @@ def test_a_history_s_key_follows_what_it_says_and_not_how_it_is_written():
         [*SESSION[:at], SESSION[at] | change, *SESSION[at + 1 :]] for at in (0, 9, 10, 20) for change in changes
     ]
     sessions += [[*SESSION[:9], SESSION[10], SESSION[9], *SESSION[11:]], SESSION[:9] + SESSION[11:]]
+    sessions += [[*SESSION[:9], {"content": one}, {"content": two}, *SESSION[9:]] for one, two in ((1, 23), (12, 3))]
     sessions.remove(SESSION)  # the first message is the user's already
     assert len({key_of(session) for session in [SESSION, *sessions]}) == len(sessions) + 1
 
