@@ -43,7 +43,8 @@ def convert(folder: Path, target: Path, name: str, quantization: Quantization) -
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        with progress_bar(f"Quantizing {name} to {precision}", size) as advance:
+        verb = "Quantizing" if precision.startswith("q") else "Converting"
+        with progress_bar(f"{verb} {name} to {precision}", size) as advance:
             for tensor in layout.tensors:
                 values = tensor.change(weights.read(tensor.source))
                 writer.write_tensor_data(gguf.quantize(values, tensor.encoding(precision)))
