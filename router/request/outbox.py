@@ -127,8 +127,9 @@ class StreamOutbox:
 
     async def flush(self) -> None:
         """Send what has been released."""
-        if self._unsent:
-            await self._send(self._take_unsent(), more=True)
+        if chunks := self._unsent:
+            self._unsent = []
+            await self._send(self._dialect.events(chunks), more=True)
 
     async def close(self, usage: Json | None, last_chunk: Json) -> None:
         """Send the rest of a finished answer. The usage goes in a copy of the server's `last_chunk`."""
@@ -137,7 +138,9 @@ class StreamOutbox:
         if usage and self._wants_usage:
             usage_chunk = last_chunk | self.transcript.envelope | {"choices": [], "usage": usage}
             usage_chunk.pop("ladder", None)
-        await self._send(self._take_unsent() + self._dialect.closing(usage_chunk), more=False)
+        chunks, self._unsent = self._unsent, []
+        events = self._dialect.events(chunks) if chunks else b""
+        await self._send(events + self._dialect.closing(usage_chunk), more=False)
 
     async def send_whole(self, answer: Json, source: Source) -> None:
         """Stream an answer that already exists."""
@@ -184,10 +187,6 @@ class StreamOutbox:
         if event.finish:
             chunk["ladder"] = self._source.label()
         self._unsent.append(chunk)
-
-    def _take_unsent(self) -> bytes:
-        chunks, self._unsent = self._unsent, []
-        return self._dialect.events(chunks) if chunks else b""
 
     def _send(self, events: bytes, more: bool) -> Awaitable[None]:
         self._has_sent, start = True, None

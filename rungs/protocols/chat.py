@@ -137,9 +137,9 @@ class Chat(Generation):
 
     def bare_words(self, choice: Json) -> tuple[Output, str] | None:
         if type(delta := choice.get("delta")) is dict and len(delta) == 1:
-            for name, words in delta.items():
-                if words and type(words) is str and name in _WORDS:
-                    return _WORDS[name], words
+            [name] = delta
+            if (words := delta[name]) and type(words) is str and name in _WORDS:
+                return _WORDS[name], words
         return None
 
     def open_choice(self, choice: Json) -> None:
