@@ -42,7 +42,7 @@ def judge(call: Call, response: Response | None, servers: Sequence[Server]) -> V
     except (Malformed, ValueError, LookupError, TypeError, AttributeError) as error:
         return Verdict(WRONG, "malformed", f"{error!r} in {bytes(response.body[-600:])!r}")
     if said.model is None:  # a Messages stream names its model only as it begins, before any restart
-        said.model = _writer_of(call, said, models)
+        said.model = _writer_of(call, said, servers, models)
     is_cached = dig(said.label, "rung") == CACHE
     if wrong := _wrong_in(call, said, models):
         return Verdict(WRONG, f"cached and {wrong}" if is_cached else wrong, repr(said))
@@ -73,9 +73,14 @@ def _right(call: Call, model: str, index: int = 0) -> list[answers.Token]:
     return answers.tokens(call.kind.shape, call.tenant, call.topic, model, index)[: call.kind.limit]
 
 
-def _writer_of(call: Call, said: Said, models: set[str]) -> str | None:
+def _writer_of(call: Call, said: Said, servers: Sequence[Server], models: set[str]) -> str | None:
+    """Two models may open with the same word, so that of the last server asked is tried first."""
     parts = _without_old_reasoning(call, said.choice(), models)
-    return next((model for model in sorted(models) if _begins(answers.joined(_right(call, model)), parts)), None)
+    last = [
+        server.model for server in servers for attempt in call.attempts[-1:] if attempt.startswith(f"{server.name}:")
+    ]
+    candidates = [*last, *sorted(models)]
+    return next((model for model in candidates if _begins(answers.joined(_right(call, model)), parts)), None)
 
 
 def _wrong_in(call: Call, said: Said, models: set[str]) -> str | None:

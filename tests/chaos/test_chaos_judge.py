@@ -79,6 +79,23 @@ def test_a_broken_stream_is_required_only_if_no_server_of_its_model_could_finish
     assert judge(call_of("low"), broken, servers)[:2] == (WRONG, "needless stream_broken")
 
 
+@pytest.mark.parametrize(("writer", "group"), [("low", REQUIRED), ("top", REQUIRED), ("nobody", WRONG)])
+def test_an_opening_word_that_two_models_share_is_put_down_to_the_server_that_was_asked(servers, writer, group):
+    def first_word(topic, model):
+        return answers.tokens(answers.Shape(), "a", topic, model)[0].text
+
+    topic = next(topic for topic in range(10_000) if first_word(topic, "big") == first_word(topic, "small"))
+    events = [
+        {"type": "message_start", "message": {"content": []}},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": first_word(topic, "big")}},
+        {"type": "error"} | BREAK,
+    ]
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    call = Call(1, "messages", "a", topic, True, None, 0, None, attempts=[f"{writer}: reset"], failed_on={writer})
+    assert judge(call, Response(200, body=bytearray(body.encode()), is_complete=True), servers).group == group
+
+
 def test_a_seed_decides_the_requests():
     def requests(seed):
         return [request_for(Call.drawn(seed, number, ["chat", "json"]), "key") for number in range(1, 20)]
