@@ -216,8 +216,7 @@ class Capacity:
             flight.counted, self.last_opening = True, now
             self._cleared.append((now, flight.weight))
             self._cleared_weight += flight.weight
-            if self._cleared[0][0] < now - RATE_WINDOW_SECONDS:
-                self._rate(now)
+            self._rate(now)
 
     def _assume_started(self, placed_before: float, now: float) -> None:
         """The last probe saw no queue, so older buffered requests are taken as started without waiting for the next."""

@@ -28,7 +28,7 @@ def engine_of(endpoint: Endpoint) -> Engine:
 
 def body_for(request: Request, endpoint: Endpoint, limit: int | None, asks_for_usage: bool) -> Json:
     """`limit` is the most tokens that the answer may have there."""
-    body, engine = {**request.body, "model": endpoint.model}, ENGINES[endpoint.engine]
+    body, engine = {**request.body, "model": endpoint.model}, engine_of(endpoint)
     if limit and limit != request.max_tokens:
         body = with_limit(body, limit)
     if limit and engine.old_limit_name:

@@ -65,10 +65,12 @@ async def recall(
         async with asyncio.timeout(seconds):
             if config is not ladder.cache:
                 return await _find_similar(live, request, terms, writers, seconds or LAST_SECONDS)
+            missed = set[bytes]()  # two forms often have one key
             for body in chain([request.body], earlier_forms(request.body)):
                 key = _key(live, replace(request, body=body), terms)
-                if found := await _read(live, request, terms, key, writers):
+                if key not in missed and (found := await _read(live, request, terms, key, writers)):
                     return found
+                missed.add(key)
             return Reason.MISS
     except TimeoutError:
         return Reason.TIMEOUT

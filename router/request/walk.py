@@ -105,12 +105,11 @@ class Walk:
                 attempt.count(
                     usage, self.request.protocol.estimate_answer_tokens(answer) if answer and not usage else 0
                 )
-        ladder, endpoint = self.live.ladder, attempt.endpoint
-        if endpoint.sample and not ladder.trusts(endpoint):
+        if not self.live.ladder.trusts(attempt.endpoint):
             raise Failure(Kind.FAILED, "its vectors no longer agree with the ladder's reference")
         self.slots.free(attempt, has_answered=True)
         encoded = await self._outbox.send_whole(answer, source)
-        if self.terms.fills_cache and (not endpoint.sample or ladder.trusts(endpoint)):
+        if self.terms.fills_cache and self.live.ladder.trusts(attempt.endpoint):
             stored.remember(self.live, self.request, self.terms, [source.rung], answer, encoded)
 
     async def _recover(self, attempt: Attempt, failure: Failure) -> Outcome | None:

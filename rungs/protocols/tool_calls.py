@@ -7,6 +7,7 @@ from typing import Any
 
 from fallback_ladder.rungs.codec import combine, dig
 from fallback_ladder.rungs.protocols.base import Json
+from fallback_ladder.rungs.protocols.history import readable
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
 MAX_CALLS = 4096
@@ -83,6 +84,7 @@ def rejects_ids(failure: Failure, messages: list[Json]) -> bool:
     """Whether a server objects to the form of the call ids in a conversation's history."""
     if failure.kind is not Kind.REJECTED or not (error := failure.error):
         return False
+    messages = readable(messages)
     is_about_ids = _ABOUT_IDS.search(f"{error.param} {error.message[:1000]}")
     calls = {str(dig(call, "id")) for message in messages for call in _calls_in(message)}
     results = {str(message.get("tool_call_id")) for message in messages if message.get("role") == "tool"}
