@@ -57,10 +57,12 @@ def _middle(messages: list[Json], names: list[str], is_plain: bool, max_depth: i
         # Each level takes two brackets. The body and `messages` are two levels, and the column stands for the message.
         if max(map(len, column)) > 2 * (max_depth - 3) and is_deeper_than(others[name], max_depth - 2):
             raise ValueError("it is nested too deeply")
-    plain, to_read = contents, []
-    if not (is_plain and _WORDS.issuperset(map(first_byte, contents))):
-        plain, to_read = [], [with_raw_text({"content": content}) for content in contents]
+    are_words = _WORDS.issuperset(map(first_byte, contents))
+    if not are_words:
         others["content"] = [*map(len, contents)]  # they are hashed end to end, and two numbers could run together
+    plain, to_read = contents, []
+    if not (is_plain and are_words):
+        plain, to_read = [], [with_raw_text({"content": content}) for content in contents]
     calls = [call for call in columns.get("tool_calls", ()) if call is not _ABSENT]
     return Middle(contents, dumps(others), to_read, sum(map(len, plain)) + sum(map(len, calls)))
 

@@ -135,6 +135,13 @@ def test_a_history_s_key_follows_what_it_says_and_not_how_it_is_written():
     assert len({key_of(session) for session in [SESSION, *sessions]}) == len(sessions) + 1
 
 
+def test_a_history_s_key_does_not_depend_on_where_its_body_is_sampled():
+    messages = [*SESSION[:9], {"role": "user", "content": "é" * 200}, *SESSION[9:]]
+    bodies = [parse_body(dumps({"user": "u" * size, "messages": messages}), True) for size in range(0, 3000, 100)]
+    assert {bool(body["messages"].middle.to_read) for body in bodies} == {True, False}
+    assert len({cache_key(None, "chat", True, body) for body in bodies}) == 1
+
+
 async def test_a_history_gets_portable_call_ids_where_a_server_needs_them(serve, a):
     async def script(call):
         is_portable = all(len(message.get("tool_call_id", "123456789")) == 9 for message in call.body["messages"])
