@@ -4,8 +4,6 @@ Every replica ranks the endpoints of a conversation alike, by rendezvous hashing
 between them, and losing an endpoint moves only its own conversations.
 """
 
-import zlib
-
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.need import Need
@@ -22,6 +20,7 @@ REQUEST_COST = 256  # for each request in flight there
 HELD_COST = 40_000  # if active sessions fill the whole cache, and in proportion if they fill less
 LOOSELY_HELD_COST = 10_000  # the same where few come back, or where replicas, which must agree, each see only some
 COST_SLACK = 2048  # its own endpoint may cost this much more than the cheapest
+_MIXER, _64_BITS = 0x9E3779B97F4A7C15, 2**64 - 1
 
 
 def best_of(endpoints: list[Endpoint], need: Need, now: float) -> Endpoint:
@@ -87,7 +86,7 @@ def _cost(endpoint: Endpoint, need: Need, shared_tokens: int, now: float) -> flo
 
 
 def _home(endpoints: list[Endpoint], conversation: int) -> Endpoint:
-    return max(endpoints, key=lambda endpoint: _mix(conversation ^ zlib.crc32(endpoint.url.encode())))
+    return max(endpoints, key=lambda endpoint: _mix(conversation ^ endpoint.url_hash))
 
 
 def _busyness(endpoint: Endpoint) -> int:
@@ -95,6 +94,5 @@ def _busyness(endpoint: Endpoint) -> int:
 
 
 def _mix(value: int) -> int:
-    for _ in range(2):
-        value = (value ^ value >> 29) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
-    return value
+    value = (value ^ value >> 29) * _MIXER & _64_BITS
+    return (value ^ value >> 29) * _MIXER & _64_BITS

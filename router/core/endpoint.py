@@ -1,6 +1,7 @@
 """One server as one rung sees it: whether it can take a request, and how long that request may take."""
 
 import math
+import zlib
 from dataclasses import replace
 
 from msgspec import Struct
@@ -44,7 +45,7 @@ class Endpoint:
     def __init__(
         self, url: str, config: ServerRung | LocalRung, timings: Timings, health: Health, capacity: Capacity
     ) -> None:
-        self.url = url
+        self.url, self.url_hash = url, zlib.crc32(url.encode())  # the same in every process, unlike `hash`
         self.health = health
         self.capacity = capacity
         self._description: Description | None = None
