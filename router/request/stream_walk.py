@@ -124,8 +124,7 @@ class StreamWalk(Walk):
     def _settle_usage(self, attempt: Attempt) -> None:
         """Work out how much of the token limit the client's part of the answer has used."""
         engine, body, usage = outgoing.engine_of(attempt.endpoint), self.request.body, self._transcript.usage
-        text = resume.text_of(self._transcript)
-        usage.settle(self._reported, len(text), len(text.rstrip()))
+        usage.settle(self._reported, is_continued=bool(resume.text_of(self._transcript).strip()))
         default = engine.default_limits.get(self.request.protocol.route)
         if default and not self._resumption and "max_tokens" not in body and usage.earlier_tokens <= default:
             self._limit = self._limit or default

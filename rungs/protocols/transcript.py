@@ -37,7 +37,7 @@ class Transcript:
         self.envelope: Json = {}
         self.usage = Usage()
         self._protocol = protocol
-        self._kept_bytes = self._length = 0
+        self._kept_bytes = 0
         self._last_chunk: Json = {}
 
     @property
@@ -55,15 +55,13 @@ class Transcript:
             self._protocol.open_choice(choice)
         is_kept = self._kept_bytes <= MAX_KEPT_BYTES
         if output is _TEXT:
-            self._length += len(event.text)
+            self.events += 1
+            self.usage.note(event.text, event.tokens)
             if is_kept:
                 self._kept_bytes += written.text.write(event.text)
             has_more = event.has_other
         else:
             has_more = self._add_other(event, choice, written, is_kept)
-        if output is not _NOTHING or event.finish:
-            self.events += 1
-            self.usage.marks.append((self._length, event.tokens))
         if has_more or event.finish or choice.get("logprobs"):
             self._add_detail(event, choice, written, is_kept)
 
@@ -83,6 +81,9 @@ class Transcript:
 
     def _add_other(self, event: Event, choice: Json, written: Written, is_kept: bool) -> bool:
         """Returns whether the event holds output that is neither text nor reasoning."""
+        if event.output is not _NOTHING or event.finish:
+            self.events += 1
+            self.usage.note("", event.tokens)
         if event.output is not _REASONING:
             return event.output is not _NOTHING
         delta = choice["delta"]

@@ -1,11 +1,7 @@
 """The token counts of an answer that several servers wrote, as if one had written it all."""
 
-from collections import deque
-
 from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.protocols.base import Json
-
-_MARKS_KEPT = 128
 
 
 class Usage:
@@ -15,20 +11,32 @@ class Usage:
         self.earlier_tokens = 0  # from attempts that broke
         self._prompt_tokens: int | None = None  # of the client's own prompt
         self._is_prompt_extended = self._is_estimate = False
-        # For the current attempt's latest events: the length of the text so far, and the tokens written by then.
-        self.marks: deque[tuple[int, int]] = deque([(0, 0)], _MARKS_KEPT)
+        # The current attempt's tokens: all that were sent, and those that end before the text's trailing white space.
+        self._sent, self._kept, self._ends_in_space = 0, 0, False
 
-    def settle(self, reported: Json | None, length: int, kept: int) -> None:
-        """Close the count of an attempt that broke, once its text had brought the answer to `length` characters.
+    def note(self, text: str, tokens: int) -> None:
+        """The client got an event with this text, if any. Its server had written `tokens` by the end of it."""
+        if words := text.rstrip():
+            self._kept, self._ends_in_space = tokens, words != text
+            if self._ends_in_space:  # a token that is cut in two will be written again
+                self._kept = self._sent + (tokens - self._sent) * len(words) // len(text)
+        elif text:
+            self._ends_in_space = True
+        elif not self._ends_in_space:
+            self._kept = tokens
+        self._sent = tokens
 
-        The next attempt carries on from the first `kept` of them.
+    def settle(self, reported: Json | None, is_continued: bool) -> None:
+        """Close the count of an attempt that broke.
+
+        If it `is_continued`, the next attempt carries on from the text without its trailing white space.
         """
         if not self._is_prompt_extended:
             self._prompt_tokens = count(dig(reported, "prompt_tokens"))
-        self._is_prompt_extended = kept > 0
+        self._is_prompt_extended = is_continued
         self._is_estimate |= not count(dig(reported, "completion_tokens"))
-        self.earlier_tokens += self._tokens_within(kept)
-        self.marks = deque([(length, 0)], _MARKS_KEPT)
+        self.earlier_tokens += self._kept
+        self._sent, self._kept, self._ends_in_space = 0, 0, False
 
     def total(self, reported: Json | None) -> Json | None:
         """`reported` is the current attempt's own usage."""
@@ -47,12 +55,3 @@ class Usage:
     def _counts(self, prompt: int, completion: int) -> Json:
         counts: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return counts | {"estimated": True} if self._is_estimate else counts
-
-    def _tokens_within(self, kept: int) -> int:
-        """How many tokens end within the first `kept` characters. A token that is cut in two is written again."""
-        end, tokens = self.marks[0]
-        for length, written in self.marks:
-            if length > max(kept, end):
-                return tokens + (written - tokens) * max(kept - end, 0) // (length - end)
-            end, tokens = length, written
-        return tokens
