@@ -16,6 +16,7 @@ from fallback_ladder.router.http.client import Client, ClientLeft
 from fallback_ladder.router.http.errors import ApiError, internal_error, invalid, shutting_down, upload_timeout
 from fallback_ladder.router.live.registry import Registry
 from fallback_ladder.router.request.outbox import Outbox, StreamOutbox
+from fallback_ladder.router.request.pacing import Pacer
 from fallback_ladder.router.request.record import ANONYMOUS, NONE, Outcome, Record
 from fallback_ladder.router.request.source import Source
 from fallback_ladder.router.request.stream_walk import StreamWalk
@@ -97,6 +98,7 @@ class Handler:
         self._registry, self._clock, self._on_end = registry, registry.clock, on_end
         self._host_sets_request_id = host_sets_request_id
         self.budget = BodyBudget()
+        self._pacer = Pacer(self.open)
         self._random = random.Random()  # an id is no secret, and need not cost a system call
 
     def configure(self, settings: Settings, is_vetted: bool) -> None:
@@ -170,7 +172,7 @@ class Handler:
         if not request.stream:
             return Walk(live, request, terms, outbox)
         stream = StreamOutbox(outbox, request, terms.hold, self._clock, opened.started)
-        return StreamWalk(live, request, terms, stream, self.open)
+        return StreamWalk(live, request, terms, stream, self._pacer)
 
     async def _fail(self, opened: OpenRequest, error: Exception) -> None:
         # With a dismissal set, no other can cancel this task while it sends the error. It is not the error itself,

@@ -1,11 +1,9 @@
 """Read one server's answer. A stream flows on as it comes: events, joiner, seam, outbox. Both raise Failure."""
 
-import math
-from collections.abc import Sized
-
 from fallback_ladder.router.request.attempt import Attempt
 from fallback_ladder.router.request.outbox import StreamOutbox
 from fallback_ladder.router.request.outgoing import engine_of
+from fallback_ladder.router.request.pacing import Pacer
 from fallback_ladder.rungs.codec import count, dig
 from fallback_ladder.rungs.protocols.base import Json, read_object
 from fallback_ladder.rungs.protocols.generation import generation_of
@@ -18,9 +16,6 @@ from fallback_ladder.rungs.transport.connection import Connection
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
 MAX_ANSWER_BYTES = 64 * 2**20
-# Waking for a token costs more than relaying it. So on a busy replica, a quick stream pauses between reads, though
-# never before its first token. The pause grows with the number of open requests.
-_BUSY_REQUESTS, _PAUSE_SECONDS_EACH, _LONGEST_PAUSE_SECONDS = 64, 0.0005, 0.1
 
 
 async def fetch_whole(attempt: Attempt, response: Connection, start: bytes = b"") -> Json:
@@ -53,7 +48,7 @@ class Relay:
         self._stages: list[WholeTokens | Seam] = [WholeTokens(generation_of(attempt.request), lag)] if lag else []
         self._stages += [seam] if seam else []
 
-    async def run(self, response: Connection, open_requests: Sized) -> None:
+    async def run(self, response: Connection, pacer: Pacer) -> None:
         """The last events are left unsent, so that the slot can be freed before a slow client has read them."""
         attempt, joiner, outbox = self._attempt, self.joiner, self._outbox
         received = await response.read()
@@ -62,22 +57,20 @@ class Relay:
                 self._pass_on(chunk)
             return
         while True:
-            outputs, gap, failure = joiner.outputs, math.inf, None
+            outputs, gap, failure = joiner.outputs, 0.0, None
             try:
                 has_ended = self._read(received)
             except Failure as caught:
                 has_ended, failure = False, caught
-            if joiner.outputs > outputs:
-                gap = attempt.note_output() / (joiner.outputs - outputs)
+            if outputs := joiner.outputs - outputs:
+                gap = attempt.note_output() / outputs
             if has_ended:
                 return
             await outbox.flush()
             if failure:
                 raise failure
-            if len(open_requests) >= _BUSY_REQUESTS and not self.is_finished:
-                pause = min(len(open_requests) * _PAUSE_SECONDS_EACH, _LONGEST_PAUSE_SECONDS)
-                if gap < pause:
-                    response.pause_reading(pause)
+            if outputs and not self.is_finished:
+                pacer.pace(response, gap)
             received = await response.read()
 
     def _read(self, received: bytes) -> bool:

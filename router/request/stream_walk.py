@@ -1,7 +1,5 @@
 """A streamed request's way down the ladder, which may break after the client has seen part of the answer."""
 
-from collections.abc import Sized
-
 from msgspec.structs import replace
 
 from fallback_ladder.router.core import retries
@@ -10,6 +8,7 @@ from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.request import fallbacks, outgoing, stored
 from fallback_ladder.router.request.attempt import Attempt
 from fallback_ladder.router.request.outbox import StreamOutbox
+from fallback_ladder.router.request.pacing import Pacer
 from fallback_ladder.router.request.record import Outcome
 from fallback_ladder.router.request.relay import Relay
 from fallback_ladder.router.request.source import Source, source_of
@@ -29,11 +28,9 @@ class StreamWalk(Walk):
     the stream ends with the static rung's `after_break` text or with an error event, and never with a pretended finish.
     """
 
-    def __init__(
-        self, live: LiveLadder, request: Request, terms: Terms, stream: StreamOutbox, open_requests: Sized
-    ) -> None:
+    def __init__(self, live: LiveLadder, request: Request, terms: Terms, stream: StreamOutbox, pacer: Pacer) -> None:
         super().__init__(live, request, terms, stream.outbox)
-        self._stream, self._transcript, self._open_requests = stream, stream.transcript, open_requests
+        self._stream, self._transcript, self._pacer = stream, stream.transcript, pacer
         self._resumption: resume.Resumption | None = None
         self._limit = request.max_tokens  # on the whole answer
         self._last_writer: Source | None = None  # of the latest output that the client got
@@ -70,7 +67,7 @@ class StreamWalk(Walk):
             relay = Relay(attempt, self._new_seam(), self._stream)
             try:
                 with attempt:
-                    await relay.run(await attempt.send(self.terms.tenant, self.terms.trace), self._open_requests)
+                    await relay.run(await attempt.send(self.terms.tenant, self.terms.trace), self._pacer)
                 return relay
             except Failure as failure:
                 if relay.is_finished:

@@ -98,11 +98,16 @@ class Connection(asyncio.Protocol):
             size += len(part)
         return b"".join(parts)
 
-    def pause_reading(self, seconds: float) -> None:
-        """Leave what arrives in the kernel for a moment, so that it is read in one piece."""
-        if not (self.is_complete or self._unread or self._transport.is_closing()):
-            self._transport.pause_reading()
-            self._loop.call_later(seconds, self._resume)
+    def pause_reading(self) -> bool:
+        """Leave what arrives in the kernel, to be read in one piece. If this returns True, call `resume_reading`."""
+        if self.is_complete or self._unread or self._transport.is_closing():
+            return False
+        self._transport.pause_reading()
+        return True
+
+    def resume_reading(self) -> None:
+        if not (self._is_full or self._transport.is_closing()):
+            self._transport.resume_reading()
 
     def close(self) -> None:
         self._transport.abort()
@@ -135,11 +140,7 @@ class Connection(asyncio.Protocol):
 
     def _make_room(self) -> None:
         self._is_full = False
-        self._resume()
-
-    def _resume(self) -> None:
-        if not (self._is_full or self._transport.is_closing()):
-            self._transport.resume_reading()
+        self.resume_reading()
 
     def _more_data(self) -> asyncio.Future[None]:
         if self._failure:

@@ -7,7 +7,7 @@ import re
 import pytest
 from aiohttp import web
 
-from fallback_ladder.router.request import relay
+from fallback_ladder.router.request import pacing
 from fallback_ladder.rungs.transport.connection import Connection
 from support.backend import TEXT, failing
 from support.router import until
@@ -125,9 +125,9 @@ async def test_real_servers_streams_are_relayed_whole(serve, a):
 
 
 async def test_on_a_busy_replica_tokens_are_batched_but_never_the_first(serve, a, monkeypatch):
-    monkeypatch.setattr(relay, "_BUSY_REQUESTS", 1)
-    monkeypatch.setattr(relay, "_PAUSE_SECONDS_EACH", 3600)
-    monkeypatch.setattr(relay, "_LONGEST_PAUSE_SECONDS", 3600)
+    monkeypatch.setattr(pacing, "BUSY_REQUESTS", 1)
+    monkeypatch.setattr(pacing, "PAUSE_SECONDS_EACH", 3600)
+    monkeypatch.setattr(pacing, "LONGEST_PAUSE_SECONDS", 3600)
     rests = []
 
     async def slow_start(call):
@@ -139,7 +139,7 @@ async def test_on_a_busy_replica_tokens_are_batched_but_never_the_first(serve, a
         await call.words()
         await call.finish()
 
-    monkeypatch.setattr(Connection, "pause_reading", lambda connection, seconds: rests.append(seconds))
+    monkeypatch.setattr(Connection, "pause_reading", lambda connection: rests.append("a pause"))
     a.script, router = slow_start, await serve({"a": a})
     assert (await router.ask(stream=True)).text == TEXT
-    assert rests[:2] == ["the first token", 3600]
+    assert rests[:2] == ["the first token", "a pause"]
