@@ -1,4 +1,4 @@
-"""What the router's own HTTP client and its joined writes save. Each must save a tenth to be worth keeping."""
+"""What the router's own HTTP client, server and joined writes save. Each must save a tenth to be worth keeping."""
 
 from statistics import median
 from typing import Any
@@ -13,6 +13,7 @@ _LEAST_PERCENT = 10
 _VARIANTS = {
     "httpx2": "our HTTP client, against httpx2",
     "aiohttp": "our HTTP client, against aiohttp",
+    "uvicorn": "our HTTP server, against uvicorn's",
     "unjoined": "joining writes, to clients and to servers",
 }
 

@@ -14,7 +14,8 @@ from typing import Any
 import aiohttp
 import httpx2
 
-from fallback_ladder.router.hosts.joined_writes import JoiningTransport
+from fallback_ladder.router.hosts import internals
+from fallback_ladder.router.hosts.client_socket import ClientSocket
 from fallback_ladder.rungs.transport.connection import Address, Connection
 from fallback_ladder.rungs.transport.pools import Pools
 
@@ -79,10 +80,6 @@ def _use_library(library: str) -> None:
     Pools.__init__ = create_with_library  # type: ignore[method-assign, assignment]
 
 
-def _write_at_once(self: JoiningTransport, data: bytes) -> None:
-    self._transport.write(data)
-
-
 def _send_at_once() -> None:
     """Requests to servers are joined too: each is written at the end of the event loop's turn."""
     send = Connection.send
@@ -99,8 +96,10 @@ def _send_at_once() -> None:
 if __name__ == "__main__":
     variant = sys.argv.pop(1)
     if variant == "unjoined":
-        JoiningTransport.write = _write_at_once  # type: ignore[method-assign]
+        ClientSocket.write_soon = ClientSocket.write  # type: ignore[method-assign]
         _send_at_once()
+    elif variant == "uvicorn":
+        internals.client_protocol = lambda unread_seconds: None
     else:
         _use_library(variant)
     runpy.run_module("fallback_ladder", run_name="__main__")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 
-from fallback_ladder.router.http.errors import ApiError
+from fallback_ladder.router.http.errors import ApiError, internal_error
 from fallback_ladder.rungs.codec import dumps
 from fallback_ladder.rungs.config import Settings
 
@@ -20,15 +20,20 @@ _POLL_SECONDS = 0.5
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-def _refusal(status: int, code: str, message: str) -> bytes:
-    body = dumps(ApiError(status, code, message).body)
+def _refusal(error: ApiError) -> bytes:
+    status, body = error.status, dumps(error.body)
     head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
     return f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body
 
 
-NOT_HTTP = _refusal(400, "invalid_http", "The request is not valid HTTP/1.1.")
-HEAD_TOO_SLOW = _refusal(408, "request_timeout", f"The request's headers did not arrive within {HEAD_SECONDS} s.")
-HEAD_TOO_LARGE = _refusal(431, "headers_too_large", f"The headers are larger than {MAX_HEAD_BYTES // 1024} KiB.")
+NOT_HTTP = _refusal(ApiError(400, "invalid_http", "The request is not valid HTTP/1.1."))
+HEAD_TOO_SLOW = _refusal(
+    ApiError(408, "request_timeout", f"The request's headers did not arrive within {HEAD_SECONDS} s.")
+)
+HEAD_TOO_LARGE = _refusal(
+    ApiError(431, "headers_too_large", f"The headers are larger than {MAX_HEAD_BYTES // 1024} KiB.")
+)
+INTERNAL_ERROR = _refusal(internal_error())
 
 
 def unread_seconds(settings: Settings) -> float:

@@ -11,7 +11,7 @@ import uvloop
 
 from fallback_ladder.router.fleet.messages import Phase
 from fallback_ladder.router.hosts.client_limits import unread_seconds
-from fallback_ladder.router.hosts.internals import client_protocol, hide_unfinished_responses
+from fallback_ladder.router.hosts.internals import client_protocol
 from fallback_ladder.router.hosts.listening import (
     KEEP_ALIVE_SECONDS,
     Ready,
@@ -45,7 +45,6 @@ def serve(source: Source, host: str, port: int, ready: Ready) -> None:
 async def _serve(reloader: Reloader, listener: socket.socket, url: str, ready: Ready) -> None:
     hosting = Hosting(reloader=reloader, is_vetted=True)
     capture_logging(hosting.journal, "uvicorn", "asyncio")
-    hide_unfinished_responses()
     replica, stopping = Replica(reloader.settings, hosting), asyncio.Event()
     app = App.of(replica)
     starting = asyncio.create_task(app.start())

@@ -29,7 +29,7 @@ def test_the_router_still_runs_with_each_of_its_optimizations_replaced():
     done = subprocess.run(
         [sys.executable, "-m", "fallback_ladder.loadtests.bench", *flags], capture_output=True, text=True
     )
-    assert done.stdout.count("| CPU per request saved by") == 3, done.stderr
+    assert done.stdout.count("| CPU per request saved by") == 4, done.stderr
 
 
 async def test_a_wrong_answer_stops_the_run():

@@ -1,15 +1,12 @@
 """The limits on a client's connection, on uvicorn in this process, with an application that echoes."""
 
 import asyncio
-import socket
 
 import pytest
-import uvicorn
 
 from fallback_ladder.router.hosts import client_limits
 from fallback_ladder.router.hosts.client_limits import MAX_HEAD_BYTES, MAX_PIPELINED_REQUESTS
-from fallback_ladder.router.hosts.internals import client_protocol
-from fallback_ladder.router.hosts.plain import UvicornServer
+from support.asgi_server import connected, serving
 from support.router import until
 
 GET = b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"
@@ -28,23 +25,15 @@ async def echo(scope, receive, send):
 
 @pytest.fixture
 async def server():
-    config = uvicorn.Config(echo, http=client_protocol(lambda: 1), lifespan="off", log_config=None, ws="none")
-    server = UvicornServer(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        serving = asyncio.create_task(server.serve([listener]))
-        await until(lambda: server.started)
-        server.address = listener.getsockname()
+    async with serving(echo) as server:
         yield server
-        server.should_exit = server.force_exit = True
-        await serving
 
 
 @pytest.fixture
 async def client(server):
-    reader, writer = await asyncio.open_connection(*server.address)
-    await until(lambda: server.server_state.connections)
-    yield reader, writer
-    writer.transport.abort()
+    async with connected(server) as client:
+        await until(lambda: server.server_state.connections)
+        yield client
 
 
 @pytest.mark.parametrize(("size", "status"), [(MAX_HEAD_BYTES - 100, b" 200 "), (MAX_HEAD_BYTES + 1, b" 431 ")])

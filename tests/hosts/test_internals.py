@@ -12,6 +12,7 @@ from importlib.metadata import version
 import pytest
 from uvicorn.config import HTTP_PROTOCOLS, Config
 from uvicorn.protocols.http import httptools_impl
+from uvicorn.server import ServerState
 
 from fallback_ladder.router.hosts import internals
 from support.tools import ROOT
@@ -39,11 +40,12 @@ def test_no_other_module_imports_a_private_part_of_ray_or_uvicorn():
     assert not [name for name in names if name.startswith("uvicorn.") or (name.startswith("ray.") and "._" in name)]
 
 
-def test_a_listener_that_serve_opens_gets_the_routers_protocol(monkeypatch):
+async def test_a_listener_that_serve_opens_gets_the_routers_protocol(monkeypatch):
     monkeypatch.setitem(HTTP_PROTOCOLS, "auto", HTTP_PROTOCOLS["auto"])
     internals.use_client_protocol(lambda: 7)
     (config := Config(lambda: None, log_config=None, ws="none")).load()
-    assert config.http_protocol_class.unread_seconds() == 7
+    protocol = config.http_protocol_class(config=config, server_state=ServerState(), app_state={})
+    assert protocol._listener.unread_seconds() == 7
 
 
 def test_serve_leaves_hang_ups_to_the_router(monkeypatch):
@@ -56,11 +58,25 @@ def test_serve_leaves_hang_ups_to_the_router(monkeypatch):
     assert "request_disconnect_disabled = parse_disconnect_disabled_header(" in inspect.getsource(replica)
 
 
+@pytest.mark.parametrize(("collects", "is_skipped"), [("0", True), ("1", False)])
+def test_serve_records_each_request_only_where_ray_collects_metrics(monkeypatch, collects, is_skipped):
+    replica = import_module("ray.serve._private.replica")
+    manager = replica.ReplicaMetricsManager
+    originals = {name: getattr(manager, name) for name in ("record_request_metrics", "record_ingress_request_metrics")}
+    for name, original in originals.items():
+        monkeypatch.setattr(manager, name, original)
+    monkeypatch.setenv("RAY_enable_metrics_collection", collects)
+    internals.skip_uncollected_metrics()
+    for name, original in originals.items():
+        assert (getattr(manager, name) is not original) is is_skipped
+        assert f"self._metrics_manager.{name}(" in inspect.getsource(replica.Replica)
+
+
 def test_a_name_that_is_gone_is_reported_once_and_nothing_is_patched(monkeypatch):
     warnings = []
     monkeypatch.setattr(internals.log, "warning", lambda text, *parts: warnings.append(text % parts))
     monkeypatch.setitem(HTTP_PROTOCOLS, "auto", default := HTTP_PROTOCOLS["auto"])
-    monkeypatch.delattr(httptools_impl.HttpToolsProtocol, "_start_asgi_task")
+    monkeypatch.delattr(httptools_impl.HttpToolsProtocol, "shutdown")
     monkeypatch.delattr("ray._private.services.start_raylet")
     monkeypatch.delattr("ray.serve.context._get_global_client")
     for _ in range(2):
@@ -68,5 +84,5 @@ def test_a_name_that_is_gone_is_reported_once_and_nothing_is_patched(monkeypatch
         internals.choose_agent_ports()
         assert (internals.serve_host(), internals.restart_dead_haproxy()) == (None, None)
     assert HTTP_PROTOCOLS["auto"] == default
-    gone = ["_start_asgi_task", "start_raylet", "_get_global_client", "_get_global_client"]
+    gone = ["shutdown", "start_raylet", "_get_global_client", "_get_global_client"]
     assert [name in warning for name, warning in zip(gone, warnings, strict=True)] == [True] * 4

@@ -127,8 +127,7 @@ async def serve(tmp_path, caplog, backend):
     yield start
     for router in routers:
         await router.close()
-    # uvicorn reports it when the router hangs up on a client that has stopped reading.
-    records = [record for record in caplog.get_records("call") if "without completing" not in record.getMessage()]
+    records = caplog.get_records("call")
     assert not [r for r in records if r.levelname == "ERROR" and r.name.startswith(("fallback_ladder", "uvicorn"))]
 
 

@@ -1,0 +1,227 @@
+"""The HTTP/1.1 server for one client's connection: httptools' parser on a bare asyncio transport.
+
+It takes the place of uvicorn's own, which has none of `client_limits` and costs more CPU for each request; the
+benchmark's `savings` part measures it.
+"""
+
+import asyncio
+import math
+from collections import deque
+from operator import itemgetter
+from typing import Any, cast
+from urllib.parse import unquote
+
+import httptools
+
+from fallback_ladder.router.hosts import client_limits as limits
+from fallback_ladder.router.hosts.client_socket import ClientSocket
+from fallback_ladder.router.hosts.exchange import Exchange, Listener
+from fallback_ladder.router.http.errors import Headers
+
+_VALUE = itemgetter(1)  # of a header
+
+
+class ClientConnection(asyncio.Protocol):
+    """It runs one request at a time. Those that are pipelined behind it wait, in order.
+
+    - A new connection has `HEAD_SECONDS` to send a whole head, as has an idle one from the first byte that it sends.
+    - It reads a little ahead of the application, so that a hang-up reaches the running request.
+    - What is left of a body is read and dropped once its request has been answered. Trailers are dropped too.
+    - An `Upgrade` header is ignored, and header values are made valid UTF-8, which Ray Serve assumes.
+    """
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._loop = listener, asyncio.get_running_loop()
+        self._parser = self._new_parser()
+        self._url = b""
+        self._headers: Headers = []
+        self._head_bytes = 0  # received since a head, a piece of body or a whole request was last parsed
+        self._running: Exchange | None = None  # or else the last that ran
+        self._latest: Exchange  # the one whose body is arriving
+        self._pipeline: deque[Exchange] = deque()
+        self._pipelined_bytes = 0
+        self._is_idle = False  # nothing has arrived since the last request and its response ended
+        self._deadline = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
+
+    def close_when_idle(self) -> None:
+        if self._running and not self._running.is_over:
+            self._running.keeps_alive = False
+        else:
+            self._socket.close()
+
+    # The event loop calls these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        listener = self._listener
+        self._socket = ClientSocket(cast(asyncio.Transport, transport), listener.unread_seconds)
+        self._common_scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
+            "server": _host_and_port(transport.get_extra_info("sockname")),
+            "client": _host_and_port(transport.get_extra_info("peername")),
+            "root_path": listener.root_path,
+        }
+        listener.connections.add(self)
+        self._close_after(limits.HEAD_SECONDS)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._listener.connections.discard(self)
+        self._socket.note_lost()
+        if self._timer:
+            self._timer.cancel()
+        if self._running:
+            self._running.end()
+            del self._latest
+        # Each of these refers back to the connection, which would otherwise be left to the garbage collector.
+        self._running = self._timer = self._parser = None
+        self._pipeline.clear()
+
+    def pause_writing(self) -> None:
+        self._socket.note_blocked()
+
+    def resume_writing(self) -> None:
+        self._socket.note_unblocked()
+
+    def eof_received(self) -> None:
+        self._socket.close()
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_idle:
+            self._is_idle, self._deadline = False, math.inf
+        self._head_bytes += len(data)
+        if refusal := self._parse(data):
+            self._refuse(refusal)
+        elif self._pipeline:
+            self._pipelined_bytes += len(data)
+            if self._pipelined_bytes >= limits.PIPELINE_READ_AHEAD_BYTES:
+                self._socket.pause_reading()
+        elif self._running and not self._running.is_over:
+            if len(self._running.body) > limits.BODY_READ_AHEAD_BYTES:
+                self._socket.pause_reading()
+        elif self._deadline == math.inf:
+            self._close_after(limits.HEAD_SECONDS)
+
+    # The parser calls these. An exception stops it.
+
+    def on_url(self, part: bytes) -> None:
+        self._url += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        parser, headers, listener = self._parser, self._headers, self._listener
+        if self._head_bytes > limits.MAX_HEAD_BYTES:  # that count may include some of the body
+            self._head_bytes = len(self._url) + sum(len(name) + len(value) + 4 for name, value in headers)
+        if self._head_bytes > limits.MAX_HEAD_BYTES or len(self._pipeline) >= limits.MAX_PIPELINED_REQUESTS:
+            raise OverflowError
+        if parser.should_upgrade():
+            return
+        url, version = httptools.parse_url(self._url), parser.get_http_version()
+        scope = self._common_scope | {
+            "http_version": version,
+            "method": parser.get_method().decode(),
+            "path": listener.root_path + unquote(url.path.decode("ascii")),
+            "raw_path": listener.root_path.encode() + url.path,
+            "query_string": url.query or b"",
+            "headers": headers if all(map(bytes.isascii, map(_VALUE, headers))) else limits.as_utf8(headers),
+            "state": listener.state.copy(),
+        }
+        self._headers, self._head_bytes = [], 0
+        keeps_alive = version != "1.0" and parser.should_keep_alive()
+        self._latest = Exchange(scope, keeps_alive, self._socket, listener, self._on_response_end)
+        if self._running and not self._running.is_over:
+            self._pipeline.append(self._latest)
+        else:
+            self._start(self._latest)
+
+    def on_body(self, part: bytes) -> None:
+        self._head_bytes = 0
+        if not self._latest.is_over:
+            self._latest.add_body(part)
+
+    def on_message_complete(self) -> None:
+        if self._parser.should_upgrade():
+            return
+        self._url, self._headers, self._head_bytes = b"", [], 0
+        self._latest.end_body()
+        if self._latest.is_over:  # it was answered before its body ended, and the connection is idle only now
+            self._become_idle()
+
+    def _new_parser(self) -> Any:
+        parser = httptools.HttpRequestParser(cast(Any, self))
+        # Without this, bytes after a request that says `connection: close` would cost that request its answer.
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return parser
+
+    def _parse(self, data: bytes) -> bytes | None:
+        """Returns the response with which to refuse the client, if it must be refused."""
+        try:
+            while True:
+                try:
+                    self._parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as upgrade:
+                    if self._parser.get_method() == b"CONNECT":
+                        return limits.NOT_HTTP
+                    data = self._restart_without_upgrade() + data[upgrade.args[0] :]
+        except httptools.HttpParserError:
+            return limits.HEAD_TOO_LARGE if self._head_bytes > limits.MAX_HEAD_BYTES else limits.NOT_HTTP
+        return limits.HEAD_TOO_LARGE if self._head_bytes > limits.MAX_HEAD_BYTES else None
+
+    def _restart_without_upgrade(self) -> bytes:
+        """The parser stops at the head of an upgrade. Returns the same head without that header, for a new parser."""
+        start = b"%s %s HTTP/%s" % (self._parser.get_method(), self._url, self._parser.get_http_version().encode())
+        lines = [b"%s: %s" % header for header in self._headers if header[0] != b"upgrade"]
+        self._parser, self._url, self._headers = self._new_parser(), b"", []
+        return b"\r\n".join([start, *lines, b"\r\n"])
+
+    def _refuse(self, response: bytes) -> None:
+        """The response is left out where the client would take it for the answer to an earlier request."""
+        running = self._running
+        if running is None or (running.is_over if running.has_whole_body else not running.has_started):
+            self._socket.write(response)
+        self._socket.close()
+
+    def _start(self, exchange: Exchange) -> None:
+        self._running, self._pipelined_bytes, self._is_idle, self._deadline = exchange, 0, False, math.inf
+        exchange.start(self._loop)
+
+    def _on_response_end(self) -> None:
+        if self._socket.is_closing() or not (self._running and self._running.keeps_alive):
+            self._socket.close()
+            return
+        self._socket.resume_reading()
+        if self._pipeline:
+            self._start(self._pipeline.popleft())
+        else:
+            self._become_idle()
+
+    def _become_idle(self) -> None:
+        self._is_idle = True
+        self._close_after(self._listener.keep_alive_seconds)
+
+    def _close_after(self, seconds: float) -> None:
+        """A timer that is due sooner is left to run, since setting one for each request would be costly."""
+        self._deadline = self._loop.time() + seconds
+        if self._deadline < self._timer_due:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_due = self._loop.call_later(seconds, self._on_timer), self._deadline
+
+    def _on_timer(self) -> None:
+        was_due, self._timer_due = self._timer_due, math.inf
+        if self._deadline > was_due:
+            if self._deadline < math.inf:
+                self._close_after(self._deadline - self._loop.time())
+        elif self._head_bytes:
+            self._refuse(limits.HEAD_TOO_SLOW)
+        else:
+            self._socket.close()
+
+
+def _host_and_port(address: Any) -> tuple[str, int] | None:
+    return address[:2] if isinstance(address, tuple) else None
