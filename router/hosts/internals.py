@@ -9,6 +9,7 @@ import functools
 import inspect
 import logging
 import os
+import random
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -88,6 +89,12 @@ def client_protocol(unread_seconds: Callable[[], float]) -> type[asyncio.Protoco
 # Ray, inside a replica
 
 
+def _replace_in_replica(name: str, function: Callable[..., object]) -> None:
+    replica = import_module("ray.serve._private.replica")
+    getattr(replica, name)  # raises AttributeError if Serve no longer uses it
+    setattr(replica, name, function)
+
+
 @_optional("a replica's connections have no limits on headers or on time")
 def use_client_protocol(unread_seconds: Callable[[], float]) -> None:
     """Serve opens the replica's listener after this, with whichever protocol uvicorn calls "auto"."""
@@ -103,9 +110,18 @@ def leave_hang_ups_to_the_router() -> None:
     A request can opt out by a header, but an application cannot, so this makes every request seem to have it.
     """
     if not import_module("ray.serve._private.constants").RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD:
-        replica = vars(import_module("ray.serve._private.replica"))
-        replica["parse_disconnect_disabled_header"]  # raises KeyError if Serve no longer uses it
-        replica["parse_disconnect_disabled_header"] = lambda headers: True
+        _replace_in_replica("parse_disconnect_disabled_header", lambda headers: True)
+
+
+@_optional("Ray Serve spends CPU on labels that the router never reads")
+def skip_unused_labels() -> None:
+    """Serve finds each request's session and route, and gives it a UUID.
+
+    The first and last are for calls to other deployments, and the router makes none. It has no route to find either.
+    """
+    _replace_in_replica("parse_session_id_header", lambda headers: "")
+    _replace_in_replica("get_asgi_route_name", lambda app, scope: None)
+    _replace_in_replica("generate_request_id", lambda: f"{random.getrandbits(128):032x}")
 
 
 @_optional("Ray Serve spends CPU on metrics that nothing collects")

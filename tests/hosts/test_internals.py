@@ -15,6 +15,7 @@ from uvicorn.protocols.http import httptools_impl
 from uvicorn.server import ServerState
 
 from fallback_ladder.router.hosts import internals
+from fallback_ladder.router.http.app import App
 from support.tools import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
@@ -56,6 +57,18 @@ def test_serve_leaves_hang_ups_to_the_router(monkeypatch):
     internals.leave_hang_ups_to_the_router()
     assert replica.parse_disconnect_disabled_header({})
     assert "request_disconnect_disabled = parse_disconnect_disabled_header(" in inspect.getsource(replica)
+
+
+def test_serve_skips_the_labels_that_the_router_never_reads(monkeypatch):
+    replica, headers = import_module("ray.serve._private.replica"), {b"x-session-id": b"one"}
+    for name in ("parse_session_id_header", "get_asgi_route_name", "generate_request_id"):
+        monkeypatch.setattr(replica, name, getattr(replica, name))
+        assert f" {name}(" in inspect.getsource(replica.Replica)
+    assert replica.parse_session_id_header(headers) == "one"
+    assert not hasattr(App, "routes")
+    internals.skip_unused_labels()
+    assert (replica.parse_session_id_header(headers), replica.get_asgi_route_name(App, {})) == ("", None)
+    assert len({replica.generate_request_id() for _ in range(100)}) == 100
 
 
 @pytest.mark.parametrize(("collects", "is_skipped"), [("0", True), ("1", False)])
