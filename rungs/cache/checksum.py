@@ -21,7 +21,7 @@ def verified(key: bytes, stored: Entry) -> Entry | None:
     """The entry as it was before `with_checksum`, or None if it is damaged."""
     checksum = stored.answer[-CHECKSUM_BYTES:]
     if not checksum.strip(b" \t"):
-        entry = stored._replace(answer=stored.answer[:-CHECKSUM_BYTES])
+        entry = Entry(stored.answer[:-CHECKSUM_BYTES], stored.rungs, stored.stored_at)
         return entry if checksum == _checksum(key, entry) else None
     # An earlier release wrote it, or the checksum itself is damaged. In the second case it is no longer JSON.
     try:

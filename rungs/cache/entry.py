@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from fallback_ladder.rungs.codec import dig, dumps, loads
 from fallback_ladder.rungs.protocols.history import History, readable
@@ -21,13 +21,13 @@ class CacheError(Exception):
     """The store cannot be used. The message says why."""
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     answer: bytes  # a whole response, as JSON
     rungs: Sequence[str]  # those that wrote it, best first; more than one after a continuation
     stored_at: float  # Unix time
 
 
-class Write(NamedTuple):
+class Write(Struct, frozen=True, gc=False):
     key: bytes
     entry: Entry
     yields_to: Sequence[str]  # better rungs, whose fresh entry it must not replace

@@ -119,8 +119,9 @@ class RedisStore(_Server):
     async def put(self, writes: list[Write], expired_before: float, max_bytes: int) -> None:
         lifetime = max((write.entry.stored_at for write in writes), default=expired_before) - expired_before
         arguments: list[bytes | str | float] = [expired_before, max_bytes, int(lifetime) + 2]
-        for key, (answer, rungs, stored_at), better in writes:
-            arguments += [key.hex(), f"{stored_at} {','.join(rungs)} ".encode() + answer, name_list(better)]
+        for write in writes:
+            value = f"{write.entry.stored_at} {','.join(write.entry.rungs)} ".encode() + write.entry.answer
+            arguments += [write.key.hex(), value, name_list(write.yields_to)]
         with self._connected() as client:
             await client.eval(_PUT, 2, self._entries, self._ages, *arguments)
 

@@ -130,10 +130,7 @@ class SqliteStore:
 
     def _put(self, db: sqlite3.Connection, writes: list[Write], expired_before: float, max_bytes: int) -> None:
         ladder = self._ladder
-        rows = [
-            (key, ladder, at, len(answer) + ENTRY_OVERHEAD_BYTES, ",".join(rungs), rungs[-1], answer, name_list(better))
-            for key, (answer, rungs, at), better in writes
-        ]
+        rows = [self._row(write) for write in writes]
         with db:
             db.execute("BEGIN IMMEDIATE")
             db.execute("INSERT OR IGNORE INTO sizes VALUES (?, 0)", (ladder,))
@@ -148,6 +145,11 @@ class SqliteStore:
                     evicted.append(row[:1])
                     excess -= row[1]
             db.executemany("DELETE FROM answers WHERE rowid = ?", evicted)
+
+    def _row(self, write: Write) -> tuple[object, ...]:
+        entry = write.entry
+        size, rungs, better = len(entry.answer) + ENTRY_OVERHEAD_BYTES, entry.rungs, name_list(write.yields_to)
+        return write.key, self._ladder, entry.stored_at, size, ",".join(rungs), rungs[-1], entry.answer, better
 
     def _connection(self) -> sqlite3.Connection:
         if self._db is None or self._inode != self._current_inode():  # deleted or replaced meanwhile
