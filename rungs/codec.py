@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 _decode = msgspec.json.Decoder().decode
-_encode = msgspec.json.Encoder().encode
+_encode, _encode_lines = msgspec.json.Encoder().encode, msgspec.json.Encoder().encode_lines
 
 
 def loads(raw: bytes) -> Any:
@@ -29,6 +29,14 @@ def dumps(value: Any) -> bytes:
         return _encode(value)
     except UnicodeEncodeError:
         return json.dumps(value, separators=(",", ":"), default=decoded).encode()
+
+
+def dumps_lines(values: list[Any]) -> bytes:
+    """Each value on a line of its own, which ends with a line feed. None of them may hold `Raw`."""
+    try:
+        return _encode_lines(values)
+    except UnicodeEncodeError:
+        return b"".join(dumps(value) + b"\n" for value in values)
 
 
 def decoded(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """OpenAI's own form of a request and its answer, which is also what servers get, so nothing is translated."""
 
 from fallback_ladder.router.http.errors import ApiError
-from fallback_ladder.rungs.codec import dumps
+from fallback_ladder.rungs.codec import dumps_lines
 from fallback_ladder.rungs.protocols.base import Json
 from fallback_ladder.rungs.protocols.sse import DONE_EVENT, frame
 
@@ -19,7 +19,7 @@ class Dialect:
 
     def events(self, chunks: list[Json]) -> bytes:
         """The client's events, from the chunks that the outbox has released."""
-        return b"data: %b\n\n" % b"\n\ndata: ".join(map(dumps, chunks))
+        return b"data: %b\n\n" % dumps_lines(chunks)[:-1].replace(b"\n", b"\n\ndata: ")
 
     def closing(self, usage_chunk: Json | None) -> bytes:
         """What follows the finishing chunk. There is a usage chunk only if the body asked for one."""

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from fallback_ladder.router.request.record import NONE, AttemptRecord, Record
-from fallback_ladder.rungs.codec import dumps
+from fallback_ladder.rungs.codec import dumps_lines
 
 LOG_FORMAT = 2  # of the lines that `ladder report` adds up. Those of format 1 have no `format`
 MAX_PENDING_LINES = 50_000
@@ -101,7 +101,7 @@ class Journal:
                 line["time"] = datetime.fromtimestamp(line["time"], UTC)
             if lines:
                 with suppress(OSError):
-                    self._sink(b"\n".join(map(dumps, lines)) + b"\n")
+                    self._sink(dumps_lines(lines))
 
 
 def _rounded(seconds: float) -> float:
