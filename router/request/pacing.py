@@ -10,7 +10,9 @@ _STEP_SECONDS = 0.01
 
 
 class Pacer:
-    """- A pause grows with the number of open requests. A stream whose tokens are further apart than that gets none.
+    """Pauses the reading of servers' streams, though never before a stream's first token.
+
+    - A pause grows with the number of open requests. A stream whose tokens are further apart than that gets none.
     - Each pause is cut short to end on a whole step of the clock, so that one timer and one wake-up serve many streams.
     """
 

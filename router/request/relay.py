@@ -57,12 +57,12 @@ class Relay:
                 self._pass_on(chunk)
             return
         while True:
-            outputs, gap, failure = joiner.outputs, 0.0, None
+            earlier, gap, failure = joiner.outputs, 0.0, None
             try:
                 has_ended = self._read(received)
             except Failure as caught:
                 has_ended, failure = False, caught
-            if outputs := joiner.outputs - outputs:
+            if outputs := joiner.outputs - earlier:
                 gap = attempt.note_output() / outputs
             if has_ended:
                 return
