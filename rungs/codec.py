@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Raw
 
 _decode = msgspec.json.Decoder().decode
-_encode, _encode_lines = msgspec.json.Encoder().encode, msgspec.json.Encoder().encode_lines
+_encoder = msgspec.json.Encoder()
+_encode, _encode_lines = _encoder.encode, _encoder.encode_lines
 
 
 def loads(raw: bytes) -> Any:

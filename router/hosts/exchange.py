@@ -151,8 +151,9 @@ class Exchange:
 
     def _ask_for_body(self) -> None:
         """A client that sent `expect: 100-continue` holds its body back until it is asked."""
-        expects = [value.lower() for name, value in self._scope["headers"] if name == b"expect"]
-        if b"100-continue" in expects and not (self.has_whole_body or self.has_started):
+        if self.has_whole_body or self.has_started:
+            return
+        if b"100-continue" in [value.lower() for name, value in self._scope["headers"] if name == b"expect"]:
             self._socket.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _notify(self) -> None:
