@@ -96,6 +96,10 @@ class _Router(Sharing):
     def use_drains(self, drains: object) -> None:
         pass
 
+    def charge_earlier_minute(self) -> None:
+        for ladder in self.ladders.by_name.values():
+            ladder.rungs[0].budget.whole.take(0.06 * RATE / LADDERS, self.fleet.now)
+
     def charge_earlier_second(self) -> None:
         for key in self.chance.choices(self.settings.keys, k=RATE):
             tenant = self.ladders.tenants.by_name[key.name]
@@ -178,10 +182,11 @@ async def sharing(store: Store) -> list[Finding]:
     fleet, url = _Fleet(_settings(), Journal(lambda lines: None), {}), f"redis://127.0.0.1:{store.port}"
     gc.disable()  # a collection would walk all fifty routers
     routers = [_Router(fleet, url, number) for number in range(ROUTERS)]
-    for _ in range(60):
-        fleet.now += 1
-        for router in routers:
-            router.charge_earlier_second()
+    for step, charge in ((60, _Router.charge_earlier_minute), (1, _Router.charge_earlier_second)):
+        for _ in range(60):
+            fleet.now += step
+            for router in routers:
+                charge(router)
     asking, valkey, cpu, before = RedisConnection(url), psutil.Process(store.process.pid), 0.0, (0.0, 0.0, 0.0)
 
     async def load() -> tuple[float, float, float]:

@@ -40,7 +40,7 @@ class Replica:
         for other in others:
             other._unread.append(events)
         while self._unread:
-            self._pooling.hear(self._unread.pop(0), now)
+            self._pooling.hear(self._unread.pop(0))
         self._pooling.follow(self._latest, [other._latest for other in others if other._latest], now)
 
     def watch(self) -> None:

@@ -50,6 +50,7 @@ class Pooling:
         self._ladders = ladders
         self._visits: dict[str, dict[str, Visit | None]] = {}  # the others' that are open, by router
         self._shortfalls: list[dict[str, int]] = []
+        self._tokens: list[dict[AccountName, float]] = []
 
     def report(self, figures: Figures, events: Events, now: float) -> None:
         """Fill them in."""
@@ -74,14 +75,16 @@ class Pooling:
                     events.tokens.append((_name(account), account.unreported))
                     account.unreported = 0
 
-    def hear(self, events: Events, now: float) -> None:
+    def hear(self, events: Events) -> None:
         self._shortfalls.append(events.shortfall)
-        for name, tokens in events.tokens:
-            if account := self._account(name):
-                account.add(tokens, now)
+        self._tokens.append(dict(events.tokens))
 
     def follow(self, own: Other[Figures], others: Sequence[Other[Figures]], now: float) -> None:
         """`own` is the report that this router has just made, and `others` were read after that was written."""
+        heard, self._tokens = sums(self._tokens), []
+        for name, tokens in heard.items():
+            if account := self._account(name):
+                account.add(tokens, now)
         self._ladders.quotas.follow(own, others, now)
         self._follow([other for other in others if other.is_live], now)
         self._ladders.queue.serve(now)
@@ -135,8 +138,8 @@ class Pooling:
 def _limit(server: Server) -> int | None:
     """The largest that any of its rungs holds it to."""
     is_opaque = server.load.waiting is None
-    limits = (one.limit or (one.traits.default_limit if is_opaque else None) for one in server.endpoints)
-    return max(filter(None, limits), default=None)
+    limits = [one.limit or (is_opaque and one.traits.default_limit) or 0 for one in server.endpoints]
+    return max(limits or [0]) or None
 
 
 def _report_server(name: str, server: Server, figures: Figures, events: Events, now: float) -> None:

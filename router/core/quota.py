@@ -17,10 +17,10 @@ import operator
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
-from itertools import accumulate, zip_longest
+from itertools import accumulate, groupby, islice, zip_longest
 from typing import Generic, NamedTuple, TypeVar
 
-from msgspec import Struct, field
+from msgspec import MsgspecError, Raw, Struct, field, msgpack
 
 from fallback_ladder.router.core.division import Want, divide
 
@@ -28,9 +28,12 @@ UNKNOWN_FLEET = 4  # how many routers one assumes, until it first reaches its st
 WANT_SECONDS = 1.5  # how long a request that was turned away counts toward what its router wants
 # This bounds the work of one exchange. A limit that is passed over keeps its parts until a later one.
 _MOST_REPORTS_READ = 2400
+_REPORTED_STEP_SECONDS = 300
+_AMOUNT = operator.itemgetter(1)
 _NOTHING = 1e-9  # what rounding can leave of a sum of prices
 
 Charges = tuple[tuple[float, float], ...]  # when each amount stops counting, and the amount
+_decode_charges = msgpack.Decoder(Charges).decode
 
 
 class Span(Enum):
@@ -46,13 +49,23 @@ class Holdings(Struct, kw_only=True, omit_defaults=True):
     """What one router reports of its limits, each by name. The times are by its own clock."""
 
     offers: dict[str, float] = field(default_factory=dict)  # for every limit in its file
-    wants: dict[str, Want] = field(default_factory=dict)  # for those of which it uses half its part or more
+    wants: dict[str, Want] = field(default_factory=dict)  # where that could change the division
     short: dict[str, bool] = field(default_factory=dict)  # those for which it turns requests away
     growing: dict[str, bool] = field(default_factory=dict)  # those of which it soon might
     open: dict[str, float] = field(default_factory=dict)
-    charges: dict[str, Charges] = field(default_factory=dict)
+    charges: dict[str, Charges | Raw] = field(default_factory=dict)
+
+    def charges_on(self, name: str) -> Charges:
+        """Another router's stay encoded until they are needed, since most are replaced before that."""
+        if isinstance(found := self.charges.get(name, ()), Raw):
+            try:
+                found = self.charges[name] = _decode_charges(found)
+            except MsgspecError:
+                return ()  # the store has damaged them
+        return found
 
 
+K = TypeVar("K")
 H = TypeVar("H", bound=Holdings, covariant=True)
 
 
@@ -65,8 +78,8 @@ class Other(NamedTuple, Generic[H]):
     is_live: bool = True
 
 
-def sums(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    total: dict[str, float] = {}
+def sums(tables: Iterable[Mapping[K, float]]) -> dict[K, float]:
+    total: dict[K, float] = {}
     for table in tables:
         for name, amount in table.items():
             total[name] = total.get(name, 0) + amount
@@ -83,11 +96,14 @@ class Quota:
         self.used: float = 0
         self.better: tuple[int, ...] = ()  # of a server's open requests, as in `Want`
         self.waiting: Sequence[float] = ()  # what waiting requests would use, by priority. It lasts for one report
+        self.divided_at = -math.inf
         self.former_names: tuple[str, ...] = ()  # under which others may have counted it
         self._quotas, self._is_servers, (self._seconds, self._step) = quotas, is_servers, span.value
         self._charges: dict[float, float] = {}  # by when they stop counting
-        self._last_expiry = -math.inf
+        self._step_ends = self._last_expiry = -math.inf  # of the latest charge
+        self._reported: Charges = ()  # until the next charge. The others drop those that expire for themselves
         self._peak: float = 0  # since the last report
+        self._want: Want | None = None  # as of that, whether or not it was worth telling
         self._missed = [0.0, 0.0, 0.0]  # by priority, as of `_missed_at`
         self._missed_at, self._unserved_since = -math.inf, math.inf
 
@@ -133,12 +149,18 @@ class Quota:
     def take(self, amount: float, now: float) -> float:
         """Charge it. Returns when that stops counting."""
         self.used += amount
-        step, self._unserved_since = self._step, math.inf
-        until = (now // step + 1) * step + self._seconds if step else self._quotas.month_ends
+        self._unserved_since, self._reported = math.inf, ()
+        if now < self._step_ends:
+            until = self._last_expiry
+        elif step := self._step:
+            self._step_ends = (now // step + 1) * step
+            until = self._last_expiry = self._step_ends + self._seconds
+        else:
+            until = self._quotas.month_ends
         if until in self._charges:
             self._charges[until] += amount
         else:
-            self._charges[until], self._last_expiry = amount, until
+            self._charges[until] = amount
             self._quotas.expect_expiry(self, until)
         return until
 
@@ -160,7 +182,7 @@ class Quota:
             self.take(amount - reserved, now)
         else:
             self._charges[until] -= reserved - amount
-            self.used -= reserved - amount
+            self.used, self._reported = self.used - (reserved - amount), ()
 
     def turn_away(self, amount: float, now: float, priority: int = 0, most: float = math.inf) -> None:
         """A request that will not wait would have used this much. If there was no room, this router wants it."""
@@ -184,15 +206,17 @@ class Quota:
         """What the fleet has left of a rate, and the seconds until it has all of it again."""
         elsewhere, _, until = self._quotas.charged(self)
         left, until = self.size - self.used - elsewhere, until if until > self._last_expiry else self._last_expiry
-        return left if left > 0 else 0, until - now if until > now else 0
+        return left if left > 0 else 0, until - now if until > now else 0  # every answer asks, and `max` is slow
 
     def expire(self, until: float) -> None:
         del self._charges[until]
         self.used = sum(self._charges.values())
+        if self.span is Span.HOUR:
+            self._reported = ()
 
     def report(self, holdings: Holdings, now: float) -> None:
         if self._charges:
-            holdings.charges[self.name] = tuple(self._charges.items())
+            holdings.charges[self.name] = self._reported = self._reported or self._to_report()
         elif self.used and (self._is_servers or self.is_set):
             holdings.open[self.name] = self.used
         if self.is_set:
@@ -202,19 +226,23 @@ class Quota:
                 *missed, total = accumulate(map(sum, zip_longest(self._still_missed(now), self.waiting, fillvalue=0)))
                 self._unserved_since = min(self._unserved_since, now)
                 better = tuple(map(operator.add, self.better, missed))
-                holdings.wants[self.name] = Want(used + total, self._unserved_since, better)
+                holdings.wants[self.name] = self._want = Want(used + total, self._unserved_since, better)
                 holdings.short[self.name] = True
             elif used and used >= self.part / 2:
                 wanted = used + (used // 4 if self.span is Span.OPEN else 0)
-                holdings.wants[self.name] = Want(wanted, better=self.better)
+                self._want = Want(wanted, better=self.better)
+                if wanted * self._quotas.routers > self.size or self._is_contested():
+                    holdings.wants[self.name] = self._want
                 if wanted > self.part or self.span is not Span.OPEN:
                     holdings.growing[self.name] = True
+            else:
+                self._want = None
         self._peak, self.waiting = self.used, ()
 
     def charges_of(self, holdings: Holdings) -> Charges:
-        charges = holdings.charges.get(self.name, ())
+        charges = holdings.charges_on(self.name)
         for name in self.former_names:
-            charges += holdings.charges.get(name, ())
+            charges += holdings.charges_on(name)
         return charges
 
     def follow(self, everyone: Sequence[Other[Holdings]], own: Other[Holdings], is_new: bool, now: float) -> None:
@@ -240,7 +268,7 @@ class Quota:
             else:
                 used += amount
                 claimed += offer if offer > amount else amount
-            want = holdings.wants.get(name)
+            want = self._want if other is own else holdings.wants.get(name)
             wants.append(Want(want[0], want[1] + other.offset, want[2]) if want else Want(amount))
         size = max(self.size - outside, 0)
         kept = 0 if is_new else min(self.part, size - used)
@@ -248,12 +276,30 @@ class Quota:
         self.offer = divide(size, wants, self.is_whole, is_level=is_open)[rank]
         self.part = self.offer if len(wants) == 1 else min(self._rounded(part), self.offer)
 
+    def _to_report(self) -> Charges:
+        """An hour goes in larger steps, which are revised as each minute expires, for as long as this router runs."""
+        if self.span is not Span.HOUR:
+            return tuple(self._charges.items())
+        steps = ([*step] for _, step in groupby(self._charges.items(), lambda each: each[0] // _REPORTED_STEP_SECONDS))
+        return tuple((step[-1][0], sum(map(_AMOUNT, step))) for step in steps)
+
+    def _is_contested(self) -> bool:
+        """If not, others need not hear of a modest want. They must know of `low` requests, which can yield."""
+        return self.name in self._quotas.pressing or bool(self.better and self.better[1] < self.used)
+
     def _still_missed(self, now: float) -> list[float]:
         kept = math.exp((self._missed_at - now) / WANT_SECONDS)
         return [amount * kept if now - self._missed_at < WANT_SECONDS else 0 for amount in self._missed]
 
     def _rounded(self, amount: float) -> float:
         return amount // 1 if self.is_whole else amount
+
+
+def lacks_room(quotas: Iterable[Quota]) -> bool:
+    for quota in quotas:  # noqa: SIM110 (every request asks, and `any` costs more)
+        if quota.part - quota.used <= _NOTHING and not quota.has_room:  # the first spares most requests a call
+            return True
+    return False
 
 
 class Quotas:
@@ -267,6 +313,7 @@ class Quotas:
         self.month_ends = math.inf
         self.open_elsewhere: dict[str, float] = {}
         self.short_elsewhere: set[str] = set()
+        self.pressing: set[str] = set()  # the limits of which any router is short, or soon may be
         self._others: Sequence[Other[Holdings]] = ()
         self._now = 0.0
         self._elsewhere: dict[Quota, tuple[float, list[tuple[float, float]], float]] = {}
@@ -307,7 +354,7 @@ class Quotas:
     def forget(self, holdings: Holdings, now: float) -> None:
         """These charges of this router's are now in another's report."""
         for name in holdings.charges.keys() & self.by_name.keys():
-            for until, amount in holdings.charges[name]:
+            for until, amount in holdings.charges_on(name):
                 self.by_name[name].settle(until, amount, 0, now)
 
     def assume_others(self) -> None:
@@ -339,12 +386,15 @@ class Quotas:
         self.routers, self.is_unknown, self.is_cut_off = len(live), False, False
         self.open_elsewhere = sums(other.holdings.open for other in live[1:])
         self.short_elsewhere = set[str]().union(*(other.holdings.short for other in live[1:]))
+        short = self.short_elsewhere.union(own.holdings.short)
+        self.pressing = short.union(*(other.holdings.growing for other in live))
         new, self._new = self._new, set()
         if new:
             self._turns = deque(quota for quota in self.by_name.values() if quota.is_set)
         everyone = sorted([own, *others], key=lambda other: other.name)
-        for quota in {*new, *self._due(live, _MOST_REPORTS_READ // len(everyone))}:
+        for quota in {*new, *self._due(short, _MOST_REPORTS_READ // len(everyone))}:
             if quota.is_set:
+                quota.divided_at = now
                 quota.follow(everyone, own, quota in new, now)
 
     def charged(self, quota: Quota) -> tuple[float, list[tuple[float, float]], float]:
@@ -360,12 +410,10 @@ class Quotas:
             known = self._elsewhere[quota] = (total, charges, max(charges)[0] if charges else -math.inf)
         return known
 
-    def _due(self, live: Sequence[Other[Holdings]], most: int) -> list[Quota]:
+    def _due(self, short: set[str], most: int) -> list[Quota]:
         """First the limits that turn requests away, then those that soon might, then a few of the rest."""
-        growing = set[str]().union(*(other.holdings.growing for other in live))
-        short = self.short_elsewhere.union(live[0].holdings.short)
-        pressing = [quota for quota in self._turns if quota.name in short or quota.name in growing]
-        due = sorted(pressing, key=lambda quota: quota.name not in short)[:most]
-        chosen = set(due := due + [*self._turns][: min(most // 4, 32) + 1])
-        self._turns = deque([*(quota for quota in self._turns if quota not in chosen), *chosen])
-        return due
+        pressing = [quota for name in self.pressing if (quota := self.by_name.get(name)) and quota.is_set]
+        pressing.sort(key=lambda quota: (quota.name not in short, quota.divided_at, quota.name))
+        rest = [*islice(self._turns, min(most // 4, 32) + 1)]
+        self._turns.rotate(-len(rest))
+        return pressing[:most] + rest

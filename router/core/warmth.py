@@ -2,9 +2,8 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import count
 
 from fallback_ladder.rungs.protocols.base import Prefixes
 
@@ -102,11 +101,14 @@ class Warmth:
     def begin(self, prefixes: Prefixes, now: float) -> Visit:
         visit, start = Visit(self, prefixes, [], self.warm_tokens(prefixes)), 0
         self._note_pace(self._last_turn(prefixes), prefixes[-1][1], now)
-        for (identity, tokens), follower in zip(prefixes, [*(each[0] for each in prefixes[1:]), None], strict=True):
-            entry = self._entries.get(identity) or self._entries.setdefault(identity, Entry())
-            self._entries.move_to_end(identity)
-            self._drop(entry)
-            entry.tokens, entry.size, start = tokens, max(0, tokens - start), tokens
+        for after, (identity, tokens) in enumerate(prefixes, 1):
+            follower = prefixes[after][0] if after < len(prefixes) else None
+            if entry := self._entries.get(identity):
+                self._entries.move_to_end(identity)
+                self._drop(entry)
+            else:
+                entry = self._entries[identity] = Entry()
+            entry.tokens, entry.size, start = tokens, tokens - start if tokens > start else 0, tokens
             entry.sent_tokens = tokens
             entry.is_shared |= entry.follower is not None and entry.follower != follower
             entry.follower = follower
@@ -154,11 +156,16 @@ class Warmth:
         if pause <= QUICK_SECONDS:
             self._pause += (pause - self._pause) * (_SMOOTHING if self._pause else 1)
 
-    def _overdue(self, now: float) -> Iterator[Entry]:
-        return takewhile(lambda entry: entry.idle_since < now - self._pause * HOLD_PAUSES, self._expected)
+    def _overdue(self, now: float) -> list[Entry]:
+        overdue, since = [], now - self._pause * HOLD_PAUSES
+        for entry in self._expected:
+            if entry.idle_since >= since:
+                break
+            overdue.append(entry)
+        return overdue
 
     def _age(self, now: float) -> None:
-        for entry in list(self._overdue(now)):
+        for entry in self._overdue(now):
             del self._expected[entry]
             self._stale[entry] = None
             self._active_tokens -= entry.size
@@ -166,7 +173,8 @@ class Warmth:
 
     def _evict(self, now: float) -> None:
         self._age(now)
-        while self._active_tokens + self._stale_tokens > self._room:
+        room = self._room
+        while self._active_tokens + self._stale_tokens > room:
             if not (idle := self._stale or self._expected):
                 break
             self._drop(next(iter(idle)))

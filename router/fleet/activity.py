@@ -8,7 +8,7 @@ import msgspec
 from fallback_ladder.router.fleet.messages import Counted, History, Report, Tables, encode
 from fallback_ladder.router.observe import usage
 from fallback_ladder.router.observe.counters import Counts
-from fallback_ladder.router.observe.history import STEP_SECONDS, STEPS, RecentActivity
+from fallback_ladder.router.observe.history import STEP_SECONDS, STEPS, RecentActivity, shown
 from fallback_ladder.router.observe.meter import Meter
 from fallback_ladder.router.observe.usage import Used
 
@@ -36,8 +36,8 @@ class Activity:
         new = {series: more for series, total in self.collected.items() if (more := total - before.get(series, 0))}
         for series, amount in new.items():
             usage.add_count(self.usage, month, self._meter.source_of(series[1:3]), series, amount)
-        self._add(new, now)
-        self._unsent.append((time.monotonic(), new))
+        self._add(recent := shown(new), now)
+        self._unsent.append((time.monotonic(), recent))
         return new
 
     def report(self, report: Report) -> None:

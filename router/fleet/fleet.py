@@ -16,7 +16,7 @@ from fallback_ladder.router.live.drains import Drain
 from fallback_ladder.router.observe import usage
 from fallback_ladder.router.observe.counters import Counts
 from fallback_ladder.router.observe.journal import Journal
-from fallback_ladder.router.observe.view import Json
+from fallback_ladder.router.observe.view import Json, add_spend
 from fallback_ladder.rungs.cache.entry import CacheError
 from fallback_ladder.rungs.config import Source
 
@@ -72,7 +72,7 @@ class Fleet:
         self.sharing.meter.log()
 
     async def status(self) -> Json:
-        ladders = await self._refresh()
+        add_spend(ladders := await self._refresh(), self._local.registry.ladders)
         return self._status(ladders, self.member.peers.live)
 
     async def metrics(self) -> tuple[Counts, Json]:
@@ -80,12 +80,12 @@ class Fleet:
         ladders, totals = await self._refresh(), Counter(self.sharing.activity.counts)
         replicas = [peer for peer in self.member.peers if self._group and peer.report.group == self._group]
         for peer in replicas:
-            totals.update(peer.report.tables.counts)
+            totals.update(peer.whole().tables.counts)
         return dict(totals), self._status(ladders, [peer for peer in replicas if peer.is_live])
 
     async def usage(self, month: str) -> list[Json]:
         await self._refresh()
-        others = (peer.report.tables.usage for peer in self.member.peers)
+        others = (peer.whole().tables.usage for peer in self.member.peers)
         return usage.rows([self.sharing.activity.usage, *others], month)
 
     async def drains(self) -> list[tuple[Drain, Drain]]:

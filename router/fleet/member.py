@@ -116,7 +116,7 @@ class Member:
             if name.startswith(values.PREFIX):
                 self.values.read(name, content, is_stored=False)
             elif report := decode(content):
-                self.peers.read(report, stamp, self._now(), is_stored=False)
+                self.peers.read(report, stamp, self._now(), content, is_stored=False)
 
     def hand_over(self, tables: Tables) -> None:
         """These have left this router's reports, and will not change again."""
@@ -180,7 +180,7 @@ class Member:
                 self._stored = self._stored if reply.is_whole else None
             else:
                 is_new = report.id not in peers.by_id
-                if peers.read(report, stamp, now):
+                if peers.read(report, stamp, now, content):
                     self._router.hear(report, is_new, is_past=not self.has_joined)
                     is_asked |= report.asks
         self._replaced |= peers.end()

@@ -1,6 +1,7 @@
 """The one message that routers share, version 1, as MessagePack. A reader ignores fields that it does not know."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any
 
@@ -14,6 +15,7 @@ from fallback_ladder.router.observe.usage import Usage
 from fallback_ladder.router.observe.view import Json
 
 VERSION = 1
+_ON_DEMAND = {"usage", "counts", "loads"}  # tables that are read only when someone asks for them
 Counted = list[tuple[float, dict[tuple[str | int, ...], float]]]  # how many seconds ago, and what was counted then
 
 
@@ -81,8 +83,8 @@ class Report(Struct, kw_only=True):
 
     def applied_to(self, earlier: Tables) -> Tables:
         """It changes them in place."""
-        for (name, table), (_, changes) in zip(_each(earlier), _each(self.tables), strict=True):
-            table.update(changes)
+        for name, changes in _each(self.tables):
+            (table := getattr(earlier, name)).update(changes)
             for key in self.gone.get(name, ()):
                 table.pop(key, None)
         return earlier
@@ -92,14 +94,28 @@ def _each(tables: Tables) -> Iterator[tuple[str, dict[Any, Any]]]:
     return zip(tables.__struct_fields__, msgspec.structs.astuple(tables), strict=True)
 
 
+def _decoder(tables: Collection[str]) -> "msgspec.msgpack.Decoder[Report]":
+    """It skips the other tables, which takes a small part of the time that decoding them would."""
+    types = {each.name: each.type for each in msgspec.structs.fields(Tables)} | {"charges": dict[str, msgspec.Raw]}
+    part = msgspec.defstruct("Part", [(name, types[name], field(default_factory=dict)) for name in tables])
+    return msgspec.msgpack.Decoder(msgspec.defstruct("Read", [("tables", part)], bases=(Report,), kw_only=True))
+
+
 encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Report).decode
+_decode = _decoder(set(Tables.__struct_fields__) - _ON_DEMAND).decode
+_decode_rest = _decoder(_ON_DEMAND).decode
 
 
 def decode(content: bytes) -> Report | None:
-    """None if it is damaged, or of another version."""
+    """With only the tables that routing needs. None if it is damaged, or of another version."""
     try:
         report = _decode(content)
     except (msgspec.MsgspecError, UnicodeError):
         return None
     return report if report.version == VERSION else None
+
+
+def add_rest(content: bytes, tables: Tables) -> None:
+    """Apply the tables that `decode` skipped."""
+    with suppress(msgspec.MsgspecError, UnicodeError):
+        _decode_rest(content).applied_to(tables)

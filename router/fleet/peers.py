@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fallback_ladder.router.core.quota import Other
 from fallback_ladder.router.fleet.carrier import MICROSECONDS
-from fallback_ladder.router.fleet.messages import News, Phase, Report, Tables
+from fallback_ladder.router.fleet.messages import News, Phase, Report, Tables, add_rest
 from fallback_ladder.router.observe import usage
 
 SILENCE_SECONDS = 4.0  # after this, a router counts as lost
@@ -19,11 +19,19 @@ _REMEMBERED_SECONDS = 400 * 86400  # how long the archive names a router, so tha
 
 @dataclass(eq=False, slots=True)
 class Peer:
-    report: Report  # its latest, with whole tables
+    report: Report  # its latest, with whole tables for routing
     stamp: int  # when it made that, by the carrier's clock
     offset: float  # add this to its times to get ours
     is_live: bool
-    stored: int = 0  # the carrier has its reports whole up to this number
+    stored: int  # the carrier has its reports whole up to this number
+    unread: list[bytes]  # its reports whose other tables have yet to be read
+
+    def whole(self) -> Report:
+        """With every table up to date."""
+        for content in self.unread:
+            add_rest(content, self.report.tables)
+        self.unread.clear()
+        return self.report
 
 
 class Peers:
@@ -59,17 +67,18 @@ class Peers:
         for peer in self if is_whole else ():
             peer.stored = 0
 
-    def read(self, report: Report, stamp: int, now: float, is_stored: bool = True) -> bool:
-        """Returns whether it was news."""
+    def read(self, report: Report, stamp: int, now: float, content: bytes = b"", is_stored: bool = True) -> bool:
+        """Returns whether it was news. `content` is what it was decoded from, if it was."""
         stamp -= round(report.late * MICROSECONDS)
         age, peer = max(self.stamp - stamp, 0) / MICROSECONDS, self.by_id.get(report.id)
         is_news = peer is None or report.number > peer.report.number
         if peer is None or is_news or (report.is_whole and report.number == peer.report.number):
-            tables = report.tables if peer is None or report.is_whole else report.applied_to(peer.report.tables)
+            tables, unread = (Tables(), []) if peer is None or report.is_whole else (peer.report.tables, peer.unread)
+            unread += [content] if content else []
             is_live = report.phase is not Phase.LEFT and age < SILENCE_SECONDS and not report.late
             stored = peer.stored if peer else 0
-            merged = replace(report, tables=tables, is_whole=True, gone={}, news=News())
-            peer = self.by_id[report.id] = Peer(merged, stamp, now - age - report.time, is_live, stored)
+            merged = replace(report, tables=report.applied_to(tables), is_whole=True, gone={}, news=News())
+            peer = self.by_id[report.id] = Peer(merged, stamp, now - age - report.time, is_live, stored, unread)
             self.archived.update(report.archived)
         if is_stored and (report.is_whole or report.number == peer.stored + 1):
             peer.stored = report.number
@@ -87,7 +96,7 @@ class Peers:
 
     def unstored(self) -> list[Report]:
         lacking = (peer for peer in self if not peer.is_live and peer.stored < peer.report.number)
-        return [replace(peer.report, late=self.silence(peer) or 1 / MICROSECONDS) for peer in lacking]
+        return [replace(peer.whole(), late=self.silence(peer) or 1 / MICROSECONDS) for peer in lacking]
 
     def archive(self, groups: set[str], unix_time: float, now: float) -> None:
         """Add up those that went long ago, unless their counts still belong to one of these `groups` of replicas."""
@@ -100,14 +109,14 @@ class Peers:
         archived: dict[str, float] = {}
         charges: dict[str, dict[float, float]] = {}
         for peer in (*routers, *(peer for peer in gone if peer.report.archived)):
-            report = peer.report
+            report = peer.whole()
             archived |= {name: at for name, at in report.archived.items() if unix_time - at < _REMEMBERED_SECONDS}
             archived[report.id] = unix_time
             for line, used in report.tables.usage.items():
                 if line[0] >= oldest:
                     usage.add(tables.usage, line, used)
-            for name, own in report.tables.charges.items():
-                for until, amount in own:
+            for name in report.tables.charges:
+                for until, amount in report.tables.charges_on(name):
                     if (left := until + peer.offset - now) > 0:
                         sums, until = charges.setdefault(name, {}), now + math.ceil(left / 10) * 10
                         sums[until] = sums.get(until, 0) + amount

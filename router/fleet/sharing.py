@@ -112,7 +112,7 @@ class Sharing:
             if is_new and self._leases.get(_FLEET) and report.phase is Phase.SERVING:
                 self.activity.welcome(report.id)
             self.activity.hear(report, self.member.id)
-            self._pooling.hear(report.news, self._clock.now())
+            self._pooling.hear(report.news)
 
     def follow(self, own: Report | None) -> bool:
         member, now = self.member, self._clock.now()

@@ -26,7 +26,7 @@ def loads_of(ladders: Json) -> dict[str, float]:
 def merge(own: Report, ladders: Json, others: Sequence[Peer], drains: Sequence[Drain], history: RecentActivity) -> Json:
     now, elsewhere = time.time(), defaultdict[str, list[float]](list)
     for peer in others:
-        for name, value in peer.report.tables.loads.items():
+        for name, value in peer.whole().tables.loads.items():
             elsewhere[name].append(value)
     for name, part, field in _loads(ladders):
         combine = max if field == _LONGEST else sum

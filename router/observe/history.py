@@ -13,16 +13,18 @@ _EVENTS_KEPT, _EVENTS_SHOWN = 200, 50
 _TOGETHER_SECONDS = 10  # servers that fall, or climb, this close together make one event
 _OF_TENANTS = (counters.TOKENS, counters.YIELDS, counters.WAITS, counters.WAIT_SECONDS)
 _OF_RUNGS = (counters.FIRST_TOKENS, counters.FIRST_TOKEN_SECONDS, counters.ANSWERS, counters.ANSWER_SECONDS)
-_KEPT = (
-    counters.REQUESTS,
-    counters.PASSED,
-    counters.UNANSWERED,
-    counters.FAULTS,
-    counters.DELAYS,
-    *_OF_RUNGS,
-    *_OF_TENANTS,
-)
+_OF_OUTCOMES = (counters.REQUESTS, counters.PASSED, counters.UNANSWERED, counters.FAULTS)
+_KEPT = frozenset((*_OF_OUTCOMES, counters.DELAYS, *_OF_RUNGS, *_OF_TENANTS))
 _FROM_A_RUNG = (Outcome.OK, Outcome.CACHED, Outcome.STATIC)
+
+
+def shown(counts: Counts) -> Counts:
+    """Only what status shows. It does not tell a prompt's tokens from an answer's."""
+    kept: Counts = defaultdict(float)
+    for series, amount in counts.items():
+        if series[0] in _KEPT:
+            kept[series[:4] if series[0] == counters.TOKENS else series] += amount
+    return dict(kept)
 
 
 class RecentActivity:
@@ -37,8 +39,7 @@ class RecentActivity:
             self._steps[step] = defaultdict(lambda: defaultdict(float))
         by_ladder = self._steps[step]
         for series, amount in counts.items():
-            if series[0] in _KEPT:
-                by_ladder[series[1]][series] += amount
+            by_ladder[series[1]][series] += amount
 
     def by_age(self, now: float) -> list[tuple[float, Counts]]:
         """For another router. Beyond the last minute, only what the bars need is given, and for no tenant."""

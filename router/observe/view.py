@@ -7,6 +7,7 @@ from typing import Any
 from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import State
 from fallback_ladder.router.core.ladder import RungState
+from fallback_ladder.router.core.ladders import Ladders
 from fallback_ladder.router.core.need import Need
 from fallback_ladder.router.live.directory import Directory
 from fallback_ladder.router.live.drains import BY_OPERATOR, shown_url
@@ -43,6 +44,14 @@ def view_ladders(registry: Registry, keys: Sequence[Key], requests: Iterable[Ope
         }
         for name, live in registry.live.items()
     }
+
+
+def add_spend(view: Json, ladders: Ladders) -> None:
+    """It is no part of each look, since it adds up an hour of every router's charges."""
+    for name, ladder in ladders.by_name.items():
+        spent = {rung.name: round(rung.spent_last_hour, 9) for rung in ladder.rungs if rung.token_price}
+        for rung in view[name]["rungs"]:
+            rung["spend_last_hour"] = spent.get(rung["name"])
 
 
 def _tenant(key: Key, held: int, waits: list[float]) -> Json:
@@ -125,16 +134,15 @@ def _model_rung(rung: RungState, found: Found, demand: float, now: float) -> Jso
     endpoints = [_endpoint(each, members.get(each.url) or Member(each.url), now) for each in rung.endpoints]
     up = [endpoint for endpoint in endpoints if endpoint["state"] == State.UP]
     limits = [endpoint["limit"] for endpoint in up or endpoints]
-    spent, budget = rung.spent_last_hour, None
+    budget = None
     if rung.is_over_budget:
-        limit = rung.config.max_spend_per_hour
+        spent, limit = rung.spent_last_hour, rung.config.max_spend_per_hour
         budget = f"passed by: it has cost {spent:g} in the last hour, and its max_spend_per_hour is {limit:g}"
     return _rung(rung.config, rung.state, _reason(rung, found)) | {
         "full": bool(up) and all(endpoint["full"] for endpoint in up),
         "same_as": rung.config.same_as,
         "percent": rung.config.percent,
         "cause": found.cause,
-        "spend_last_hour": round(spent, 9) if rung.config.is_priced_by_the_token else None,
         "over_budget": rung.is_over_budget,
         "notice": budget or found.problem or (found.explanation if rung.state is not State.DOWN else None),
         "in_flight": rung.in_flight,

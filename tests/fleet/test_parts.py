@@ -4,6 +4,7 @@ import math
 from random import Random
 
 import pytest
+from msgspec import Raw, msgpack
 
 from fallback_ladder.router.core.division import Want, divide
 from fallback_ladder.router.core.quota import Holdings, Other, Quotas, Span
@@ -171,6 +172,38 @@ def test_a_charge_counts_for_a_whole_hour_and_no_more_than_a_minute_longer():
         router.exchange(at)
         seen.append(router.quota.total)
     assert seen == [10, 5, 5, 0] and not router.reports["r0"].holdings.charges
+
+
+def test_another_routers_hour_is_exact_while_it_runs_and_under_five_minutes_late_once_it_has_gone():
+    spender, other = routers = fleet(2, 1000, span=Span.HOUR)
+    for minute in range(60):
+        spender.quota.take(1, minute * 60)
+    for minute in range(60, 70):
+        rounds(routers, minute * 60 + 1)
+        assert other.quota.total == spender.quota.used == 120 - minute
+    assert len(spender.reports["r0"].holdings.charges["limit"]) <= 13
+    spender.die()
+    for minute in range(70, 121):
+        other.exchange(minute * 60 + 1)
+        assert 120 - minute <= other.quota.total < 125 - minute
+    assert other.quota.total == 0
+
+
+def test_a_router_within_an_equal_part_keeps_it_and_says_so_only_once_another_is_short():
+    modest, greedy = routers = fleet(2, 8)
+    for now in range(5):
+        assert modest.ask(3, now) == 3
+        for _ in range(3):
+            modest.quota.end()
+        greedy.ask(9 if now else 0, now)
+        rounds(routers, now)
+        assert bool(modest.reports["r0"].holdings.wants) == (now > 2)
+    assert (modest.quota.part, greedy.quota.part) == (3, 5)
+
+
+def test_damaged_charges_count_as_none():
+    holdings = Holdings(charges={"good": Raw(msgpack.encode([(9, 2)])), "bad": Raw(msgpack.encode("9"))})
+    assert [holdings.charges_on(name) for name in ("good", "bad", "absent")] == [((9, 2),), (), ()]
 
 
 def test_a_reservation_is_replaced_by_what_was_used_and_the_wait_for_room_is_known():

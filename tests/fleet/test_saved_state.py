@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from fallback_ladder.router.core.ladders import Ladders
@@ -23,6 +24,7 @@ from support.stage import save
 
 EARLIER = "fallback-ladder:v1:state"
 RELEASED = Path(__file__).parent / "fixtures" / "state-5fc5a86.json"
+VERSION_1 = RELEASED.with_name("state-0450dad.msgpack")  # the name, value and stamp of each entry in the store
 
 
 @pytest.fixture
@@ -121,6 +123,24 @@ async def test_version_1_is_read_and_what_is_unknown_is_left_alone(serve, shared
     assert [drain["rung"] for drain in (await router.status())["drains"]] == ["a"]
     await order(router, "DELETE")
     assert valkey.client.hlen(EARLIER) == len(entries) and valkey.client.hexists(KEYS[0], "newer")
+
+
+async def test_usage_spend_and_drains_of_version_1_open_whole(serve, a, b, valkey):
+    """Do not regenerate the fixture. Its router answered twice, and the second answer is only in a later change."""
+    entries = msgspec.msgpack.decode(VERSION_1.read_bytes())
+    since = time.time_ns() // 1000 - entries[-1][2]
+    for name, value, stamp in entries:
+        valkey.client.hset(KEYS[0], name, value)
+        valkey.client.zadd(KEYS[1], {name: stamp + since})
+    keys = [{"name": "web", "key": "web", "admin": True, "max_spend_per_month": 100, "requests_per_minute": 50}]
+    hosted = {"url": a, "price": {"per_million_answer_tokens": 50_000}}
+    router = await serve({"hosted": hosted, "b": b}, store=valkey.url, keys=keys, key="web")
+    status = await router.status()
+    assert [drain["rung"] for drain in status["drains"]] == ["b"]
+    assert status["ladders"]["chat"]["rungs"][0]["spend_last_hour"] == 2
+    assert [limit["left"] for limit in status["limits"]["web"].values()] == [48, 98]
+    (row,) = await router.replica.fleet.usage("2027-01")
+    assert [*row.values()] == ["web", "chat", "hosted", 2, 14, 40, 2]
 
 
 async def test_what_the_last_release_saved_is_taken_over_once(serve, rungs, c, valkey, state_folder, tmp_path):
