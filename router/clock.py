@@ -29,20 +29,18 @@ class Clock:
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:
         """Like `asyncio.timeout`, in this clock's time."""
-        loop, deadline = asyncio.get_running_loop(), self.now() + seconds
-
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            if (left := deadline - self.now()) > 0:
-                timer = loop.call_later(max(left, 0.01), check)
-            else:
-                scope.reschedule(0)
-
         async with asyncio.timeout(None) as scope:
-            timer = loop.call_later(seconds, check)
+            timers: list[asyncio.TimerHandle] = []
+            self._expire_at(self.now() + seconds, scope, timers)
             try:
                 yield
             finally:
-                timer.cancel()
+                for timer in timers:
+                    timer.cancel()
+
+    def _expire_at(self, deadline: float, scope: asyncio.Timeout, timers: list[asyncio.TimerHandle]) -> None:
+        if (left := deadline - self.now()) > 0:
+            again = asyncio.get_running_loop().call_later(max(left, 0.01), self._expire_at, deadline, scope, timers)
+            timers[:] = [again]
+        else:
+            scope.reschedule(0)

@@ -80,7 +80,7 @@ class Replica:
         self._models = LocalModels()
         self.orders = hosting.orders
         self._cut_at: float | None = None
-        self._last_ended = -math.inf
+        self._last_ended = -math.inf  # in real time
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -126,7 +126,7 @@ class Replica:
         """It is stopping, and no request is open or likely to follow on a kept connection."""
         if self._cut_at is None or self.handler.open:
             return False
-        return self._clock.now() >= min(self._last_ended + _QUIET_SECONDS, self._cut_at)
+        return self._clock.real() >= self._last_ended + _QUIET_SECONDS or self._clock.now() >= self._cut_at
 
     async def close(self) -> None:
         if self.registry.has_started:
@@ -183,9 +183,9 @@ class Replica:
             self._journal.note("file_refused", reason=self.scrub(reloader.refused))
 
     def _record(self, record: Record) -> None:
-        self._last_ended = self._clock.now()
+        self._last_ended = record.arrived + record.seconds
         self._counters.count(record)
-        self._journal.request(record)
+        self._journal.add(record)
 
     def _expect_changes(self) -> None:
         """Finding what changed means looking at every endpoint, so changes that come together share one look."""

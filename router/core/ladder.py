@@ -17,7 +17,6 @@ from fallback_ladder.rungs.config.values import covers_all
 DEMAND_WINDOW_SECONDS = 30.0
 SPILLS_TO_WAKE = 5  # in that window, on one replica: a burst, or ten a minute
 ASSUMED_SERVICE_SECONDS = 5.0  # for demand, until a live answer has been timed
-_BEST_FIRST = list(State)
 
 
 @dataclass(slots=True)
@@ -59,11 +58,8 @@ class RungState:
     def state(self) -> State:
         if self.drained or not self.config.enabled:
             return State.DRAINING
-        return min((endpoint.state for endpoint in self.endpoints), key=_BEST_FIRST.index, default=State.DOWN)
-
-    @property
-    def is_up(self) -> bool:
-        return not self.drained and any(endpoint.state is State.UP for endpoint in self.endpoints)
+        found = (state for state in State if any(endpoint.state is state for endpoint in self.endpoints))
+        return next(found, State.DOWN)  # `State` lists the best first
 
     @property
     def in_flight(self) -> int:
@@ -164,7 +160,7 @@ class LadderState:
         well = covers_all(
             rung.config.percent
             for rung in self.rungs
-            if rung.name in self._good and rung.is_up and not rung.is_over_budget
+            if rung.name in self._good and rung.state is State.UP and not rung.is_over_budget
         )
         self.alert.observe(not well, self.policy.max_degraded_seconds, now)
 

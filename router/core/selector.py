@@ -15,6 +15,7 @@ from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.health import Health, State
 from fallback_ladder.router.core.ladder import LadderState, RungState
 from fallback_ladder.router.core.need import LASTING, Need, Reason
+from fallback_ladder.router.core.quota import lacks_room
 from fallback_ladder.rungs.config import LocalRung, Rung
 
 # When a rung's endpoints give different reasons, the earliest here speaks for the rung.
@@ -37,7 +38,7 @@ class Placement(Struct):
 
 
 def place(ladder: LadderState, need: Need, tried: Tried, now: float, waited: float = 0.0) -> Placement:
-    if is_over_limit(need):
+    if need.claim.tenant.limits and is_over_limit(need):
         return Placement(is_over_limit=True)
     placement = Placement()
     standby: list[tuple[RungState, list[Endpoint]]] = []
@@ -68,10 +69,7 @@ def place(ladder: LadderState, need: Need, tried: Tried, now: float, waited: flo
 
 
 def is_over_limit(need: Need) -> bool:
-    for quota in () if need.is_admitted else need.claim.tenant.limits:
-        if quota.part - quota.used < 1 and not quota.has_room:  # the first spares most requests a call
-            return True
-    return False
+    return not need.is_admitted and lacks_room(need.claim.tenant.limits)
 
 
 def without_the_full(tried: Tried) -> Tried:
@@ -128,9 +126,8 @@ def _exclusion(rung: RungState, need: Need) -> Reason | None:
     if need.claim.is_low and rung.token_price:
         return Reason.SKIPPED
     excluded = exclusion(rung.name, rung.supports, rung.is_enabled and not rung.drained, need)
-    for quota in rung.budget.limits_on(need.claim) if rung.token_price and not excluded else ():
-        if not quota.has_room:
-            return Reason.OVER_BUDGET
+    if rung.token_price and not excluded and lacks_room(rung.budget.limits_on(need.claim)):
+        return Reason.OVER_BUDGET
     return excluded
 
 

@@ -246,8 +246,9 @@ class Server:
         """A limit that is not the server's own, as while it warms up, is divided equally among the routers."""
         held, routers = len(self.flights), self._quotas.routers
         # What the last probe counted, less what the other routers have ended since.
-        counted = 0 if self.load.running is None else self._foreign - max(self._elsewhere_at_probe - self.elsewhere, 0)
-        if held + max(counted, self.elsewhere) >= limit:
+        ended = self._elsewhere_at_probe - self.elsewhere
+        counted = 0 if self.load.running is None else self._foreign - ended if ended > 0 else self._foreign
+        if held + counted >= limit or held + self.elsewhere >= limit:
             return True
         return routers > 1 and (not self.slots.has_room if limit == self.slots.size else held * routers >= limit)
 

@@ -46,6 +46,7 @@ class Tenant:
             "max_spend_per_month": self.spend,
         }
         self.limits: tuple[Quota, ...] = ()  # those that a request must have room in before it starts
+        self.rates: tuple[Quota, ...] = ()  # those of them that are by the minute
         self.estimate = Estimate()
         self.held_back = 0  # requests that wait for their first slot
 
@@ -53,7 +54,8 @@ class Tenant:
         self.share = key.share
         for setting, quota in self.quotas.items():
             quota.resize(getattr(key, setting))
-        self.limits = tuple(quota for quota in (self.open, self.requests, self.tokens) if quota.is_set)
+        self.rates = tuple(quota for quota in (self.requests, self.tokens) if quota.is_set)
+        self.limits = (self.open, *self.rates) if self.open.is_set else self.rates
 
     def count_request(self, now: float) -> None:
         if self.requests.is_set:
@@ -122,7 +124,7 @@ class Account:
 
     def charge(self, tokens: int, service_seconds: float | None, now: float) -> None:
         """An attempt is charged an estimate as it starts, and the difference, which may be negative, as it ends."""
-        rate, memory = self.rate(now), MEMORY_ANSWERS * (service_seconds or 0)
+        rate, memory = self.rate(now), MEMORY_ANSWERS * (service_seconds or 0.0)
         self.memory = memory if memory > LEAST_MEMORY_SECONDS else LEAST_MEMORY_SECONDS
         rate += tokens / self.memory
         self._rate, self._charged_at = rate if rate > 0 else 0.0, now

@@ -29,6 +29,8 @@ from fallback_ladder.router.core.selector import (
 from fallback_ladder.router.core.server import Flight
 from fallback_ladder.rungs.transport.failure import Failure, Kind
 
+_OVER_BUDGET = Reason.OVER_BUDGET  # looking up a member of an enum is slow
+
 
 class Recall(NamedTuple):
     """Look for a stored answer, and tell the walk what was `recalled`."""
@@ -98,10 +100,6 @@ class Walk(Struct, eq=False):
     _turns: int = 0
     _has_waited: bool = False
     _has_fallen_short: bool = False
-
-    def __post_init__(self) -> None:
-        if self.ladder.rollout.percents:
-            self.need = self._as_offered(self.ladder, self.need)
 
     @property
     def reasons(self) -> Mapping[str, Reason]:
@@ -186,7 +184,7 @@ class Walk(Struct, eq=False):
         if self.need.is_admitted:
             self.need.claim.tenant.open.end()
             need.claim.tenant.open.begin()
-        need = self._as_offered(ladder, need)
+        need = self._as_offered(ladder, need) if ladder.rollout.percents else need
         earlier, self.need, self.max_wait = self.need, need, max_wait
         renamed = ladder.now_called if ladder is not self.ladder else frozenset
         self.ladder, self._reached = ladder, set(renamed(frozenset(self._reached)))
@@ -244,14 +242,14 @@ class Walk(Struct, eq=False):
         return could_take(self.ladder, self._resumed(lease, rest), elsewhere or self._failures.tried, now)
 
     def _as_offered(self, ladder: LadderState, need: Need) -> Need:
-        if not ladder.rollout.percents:
-            return need
         if self._point is None:
             self._point = ladder.rollout.point_of(need)
         return ladder.rollout.narrow(need, self._point)
 
     def _seek(self, now: float) -> Waiter | Recall | None:
         """Take the best slot, unless something comes before that."""
+        if self._point is None and self.ladder.rollout.percents:
+            self.need = self._as_offered(self.ladder, self.need)
         placement = self.placement if self._next_lease else self._look(now)
         is_blocked = not self._next_lease and (placement.full or placement.is_over_limit)
         if is_blocked and (waiter := self._wait_for_turn(placement, now)):
@@ -341,7 +339,7 @@ class Walk(Struct, eq=False):
             if rung.name not in self._reached and reason not in LASTING:
                 self._reached.add(rung.name)
                 rung.reached(now, is_spilled)
-                if reason and reason is Reason.OVER_BUDGET:
+                if reason is _OVER_BUDGET:
                     rung.turn_away(need, now)
             if rung is placement.rung:
                 break

@@ -223,7 +223,7 @@ class ClientConnection(asyncio.Protocol):
         return self._received - self._pipeline[0][0] >= limits.PIPELINE_READ_AHEAD_BYTES
 
     def _read_on(self) -> None:
-        if not (self._socket.is_reading or (self._pipeline and self._is_pipeline_full())):
+        if not (self._pipeline and self._is_pipeline_full()):
             self._socket.resume_reading()
 
     def _on_response_end(self) -> None:
@@ -246,7 +246,8 @@ class ClientConnection(asyncio.Protocol):
         else:
             self._is_idle = True
             self._close_after(self._listener.keep_alive_seconds)
-        self._read_on()
+        if not self._socket.is_reading:
+            self._read_on()
 
     def _linger(self) -> None:
         if self._socket.is_closing() or not self._may_linger:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-from msgspec import Struct
 from starlette.types import ASGIApp, Message, Scope
 
 from fallback_ladder.router.hosts.client_limits import INTERNAL_ERROR
 from fallback_ladder.router.hosts.client_socket import ClientSocket
 from fallback_ladder.router.http.errors import Headers
+from fallback_ladder.rungs.opaque import Opaque
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
 _CONTROL_BYTES = bytes([*range(9), *range(10, 32), 127])  # all but the tab, which a header may hold
@@ -34,7 +34,7 @@ class Listener:
     tasks: set[Any]
 
 
-class Exchange(Struct, eq=False):
+class Exchange(Opaque):
     """The connection gives it the request's body, and it writes the response to the socket.
 
     - A response's head goes out in one write with the start of its body. A stream's events are never held.

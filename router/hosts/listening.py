@@ -1,11 +1,13 @@
 """What every host needs in order to listen."""
 
+import asyncio
 import ctypes
 import errno
 import gc
 import random
 import resource
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -18,6 +20,8 @@ Ready = Callable[[str, dict[str, Any]], None]  # given the router's URL and its 
 KEEP_ALIVE_SECONDS = 620  # longer than a cloud load balancer's, so that it is never handed a closing connection
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _REUSED_BUFFER_BYTES = 4 * 2**20
+_GIVE_BACK_SECONDS = 30
+_GIVE_BACK_SHARE = 0.001  # of the time, at most, since requests wait meanwhile
 _OPEN_FILES = (65536, 10240)  # macOS allows only the second
 _claims: list[socket.socket] = []  # open until this process ends
 
@@ -72,7 +76,7 @@ def url_of(host: str, port: int) -> str:
 
 
 def tune_memory() -> None:
-    """Stop the collector from scanning what start-up has loaded. Only for a process that is the router's own."""
+    """Stop the collector from scanning what start-up has loaded. Only in the loop of a router's own process."""
     gc.freeze()
     gc.set_threshold(20_000)
     # glibc hands each large buffer back to the kernel, and faulting its pages in again is a third of the cost of an
@@ -80,6 +84,17 @@ def tune_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _REUSED_BUFFER_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BUFFER_BYTES)
+    _give_back_memory(getattr(ctypes.CDLL(None), "malloc_trim", None))
+
+
+def _give_back_memory(trim: Callable[[int], int] | None) -> None:
+    """Now and then. Or what a reload replaced would wait long for the collector, and a burst's peak would stay."""
+    started = time.monotonic()
+    gc.collect()
+    if trim:
+        trim(0)
+    delay = max(_GIVE_BACK_SECONDS, (time.monotonic() - started) / _GIVE_BACK_SHARE)
+    asyncio.get_running_loop().call_later(delay, _give_back_memory, trim)
 
 
 def allow_many_sockets() -> None:

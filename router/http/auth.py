@@ -64,7 +64,7 @@ def _token(headers: Mapping[bytes, bytes]) -> bytes:
 
 
 def _digest(token: bytes) -> bytes:
-    return hashlib.sha256(token).digest()
+    return hashlib.blake2s(token).digest()
 
 
 def _is_remote(peer: str) -> bool:

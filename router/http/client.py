@@ -70,7 +70,7 @@ class Client:
             self._body_bytes += size
             self._reserve(self._body_memory + 6 * size)
 
-    async def send(self, start: tuple[int, Headers] | None, data: bytes, more: bool) -> None:
+    async def send(self, start: Message | None, data: bytes, more: bool) -> None:
         """Send part of the body, after the response's status and headers if `start` gives them."""
         self.sending = True
         try:
@@ -78,7 +78,7 @@ class Client:
                 await asyncio.wait([self._background])
                 self._background = None
             if start:
-                await self._send(_start_message(start))
+                await self._send(start)
             self.is_served = not more
             if len(data) > _PIECE_BYTES:  # the layers below copy what they are given, more than once
                 last = (len(data) - 1) // _PIECE_BYTES * _PIECE_BYTES
@@ -97,13 +97,13 @@ class Client:
         """Nothing is being sent, and more may be."""
         return not (self.sending or self.is_served or (self._background and not self._background.done()))
 
-    def send_in_background(self, start: tuple[int, Headers] | None, data: bytes) -> None:
+    def send_in_background(self, start: Message | None, data: bytes) -> None:
         """Only while it `is_idle`. The request's own next write waits for this one."""
 
         async def send() -> None:
             with suppress(OSError):  # the request's own task finds out that the client has left
                 if start:
-                    await self._send(_start_message(start))
+                    await self._send(start)
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
         self._background = asyncio.create_task(send())
@@ -122,8 +122,10 @@ class Client:
     def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = None  # a cancelled task refers back to this, which would be left to the garbage collector
         if self._background:
             self._background.cancel()
+            self._background = None
         if self._body_memory:
             self._reserve(0)
 
@@ -137,10 +139,6 @@ class Client:
             pass
         if not self.is_served:
             self.dismiss(ClientLeft())
-
-
-def _start_message(start: tuple[int, Headers]) -> Message:
-    return {"type": "http.response.start", "status": start[0], "headers": start[1]}
 
 
 def _by_name(pairs: Headers) -> dict[bytes, bytes]:

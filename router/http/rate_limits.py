@@ -9,21 +9,18 @@ from functools import lru_cache
 from fallback_ladder.router.core.tenants import Tenant
 from fallback_ladder.router.http.errors import ApiError, Headers
 
-_UNITS = (b"requests", b"tokens")
-_FIELDS = (b"limit", b"remaining", b"reset")
-_OPENAI = [[b"x-ratelimit-%b-%b" % (field, unit) for field in _FIELDS] for unit in _UNITS]
-_ANTHROPIC = [[b"anthropic-ratelimit-%b-%b" % (unit, field) for field in _FIELDS] for unit in _UNITS]
+Header = tuple[bytes, bytes]
 
 
 def rate_headers(tenant: Tenant, is_anthropic: bool, now: Callable[[], float]) -> Headers:
     """`reset` is when the whole allowance will be back."""
     headers: Headers = []
-    at, names = now(), _ANTHROPIC if is_anthropic else _OPENAI
-    for quota, (limit, remaining, reset) in ((tenant.requests, names[0]), (tenant.tokens, names[1])):
-        if quota.is_set:
-            left, seconds = quota.standing(at)
-            when = _date(math.ceil(time.time() + seconds)) if is_anthropic else _duration(math.ceil(seconds))
-            headers += ((limit, b"%d" % quota.size), (remaining, b"%d" % left), (reset, when))
+    at = now()
+    for quota in tenant.rates:
+        left, seconds = quota.standing(at)
+        whole = math.ceil(time.time() + seconds if is_anthropic else seconds)
+        limit, remaining, reset = _headers(quota.is_whole, quota.size, whole, is_anthropic)
+        headers += (limit, (remaining, b"%d" % left), reset)
     return headers
 
 
@@ -31,7 +28,7 @@ def over_limit(tenant: Tenant, has_waited: bool, now: float) -> ApiError:
     rates = {
         setting: quota.seconds_until_room(now)
         for setting, quota in tenant.quotas.items()
-        if quota in (tenant.requests, tenant.tokens) and not quota.has_room
+        if quota in tenant.rates and not quota.has_room
     }
     if rates:
         setting = max(rates, key=rates.__getitem__)
@@ -47,11 +44,12 @@ def over_limit(tenant: Tenant, has_waited: bool, now: float) -> ApiError:
     return error
 
 
-@lru_cache(maxsize=64)
-def _duration(seconds: int) -> bytes:
-    return b"%dm%ds" % divmod(seconds, 60) if seconds >= 60 else b"%ds" % seconds
-
-
-@lru_cache(maxsize=64)
-def _date(unix_time: int) -> bytes:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_time)).encode()
+@lru_cache(maxsize=4096)
+def _headers(of_requests: bool, size: float, reset: int, is_anthropic: bool) -> tuple[Header, bytes, Header]:
+    """The limit, the name for what is left, and the reset, which is a Unix time for Anthropic and else seconds."""
+    unit = b"requests" if of_requests else b"tokens"
+    if is_anthropic:
+        name, when = b"anthropic-ratelimit-%b-%%b" % unit, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(reset))
+    else:
+        name, when = b"x-ratelimit-%%b-%b" % unit, f"{reset // 60}m{reset % 60}s" if reset >= 60 else f"{reset}s"
+    return (name % b"limit", b"%d" % size), name % b"remaining", (name % b"reset", when.encode())

@@ -38,7 +38,7 @@ class LiveLadder:
 
     def _use_cache(self, config: CacheRung | None) -> list[asyncio.Task[None]]:
         if self.cache and config and self.cache.is_same_store(config):
-            self.cache.config = config
+            self.cache.configure(config)
             return []
         closing = []
         if self.cache and self._cache_task:

@@ -13,12 +13,11 @@ from typing import Any
 import msgspec
 
 from fallback_ladder.router.observe.log_file import LogFile, overflow_line
-from fallback_ladder.router.request.record import NONE, AttemptRecord, Record
+from fallback_ladder.router.observe.request_line import request_line
+from fallback_ladder.router.request.record import Record
 
-LOG_FORMAT = 2  # of the lines that `ladder report` adds up. Those of format 1 have no `format`
 MAX_PENDING_LINES = 50_000
 _FLUSH_SECONDS = 0.1
-_NO_ATTEMPT = AttemptRecord(NONE, 0, 0, False)
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 Sink = Callable[[bytes], None]
@@ -39,17 +38,14 @@ class Journal:
         self._thread.start()
 
     def note(self, event: str, **fields: Any) -> None:
-        self._add({"event": event, **fields})
-
-    def request(self, record: Record) -> None:
-        """Its line is made by the thread, where many in a row cost less than one at a time."""
-        self._add(record)
+        self.add({"event": event, **fields})
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join(1)
 
-    def _add(self, line: dict[str, Any] | Record) -> None:
+    def add(self, line: dict[str, Any] | Record) -> None:
+        """A request's line is made by the thread, where many in a row cost less than one at a time."""
         if len(self._pending) < MAX_PENDING_LINES:
             self._pending.append((time.time(), line))
         else:
@@ -70,93 +66,15 @@ class Journal:
 
 
 def _encoded(pending: list[tuple[float, dict[str, Any] | Record]]) -> bytes:
-    lines = []
+    lines: list[object] = []
     for seconds, line in pending:
         at = datetime.fromtimestamp(seconds, UTC)
-        lines.append(_request_line(at, line) if isinstance(line, Record) else {"time": at} | line)
+        lines.append(request_line(at, line) if isinstance(line, Record) else {"time": at} | line)
     try:
         return _encode_lines(lines)
     except UnicodeEncodeError:
         texts = (json.dumps(line, ensure_ascii=False, separators=(",", ":")) for line in msgspec.to_builtins(lines))
         return well_formed("".join(f"{text}\n" for text in texts)).encode()
-
-
-def _request_line(at: datetime, record: Record) -> dict[str, Any]:
-    attempts = record.attempts
-    first = attempts[0] if attempts else _NO_ATTEMPT
-    line: dict[str, Any] = {
-        "time": at,
-        "event": "request",
-        "format": LOG_FORMAT,
-        "id": record.id,
-        "ladder": record.ladder,
-        "tenant": record.tenant,
-        "rung": record.rung,
-        "outcome": record.outcome,
-        "status": record.status,
-        "stream": record.stream,
-        "degraded": record.degraded,
-        "reasons": record.reasons,
-        "seconds": _rounded(record.seconds),
-        "first_token_seconds": record.first_token and _rounded(record.first_token[1]),
-        "waited_seconds": record.waited and _rounded(record.waited),
-        "prompt_tokens": first.prompt_tokens,
-        "completion_tokens": first.completion_tokens,
-        "attempts": [*map(_attempt, attempts)],
-    }
-    if record.error or len(attempts) > 1 or first.failure or (attempts and first.rung != record.rung):
-        line.update(_setbacks(record))
-    for attempt in attempts:
-        if attempt.estimated:
-            line["estimated"] = True
-        if attempt.cost is not None:
-            line["cost"] = round(line.get("cost", 0) + attempt.cost, 12)
-    if record.priority:
-        line["priority"] = record.priority
-    if record.key_position:
-        line["key_position"] = record.key_position
-    if record.trace_id:
-        line["trace_id"] = record.trace_id
-    if record.traceparent:
-        line["traceparent"] = record.traceparent
-    return line
-
-
-def _rounded(seconds: float) -> float:
-    return round(seconds * 10_000) / 10_000  # `round(seconds, 4)` works on decimal digits, and is far slower
-
-
-class _AttemptLine(msgspec.Struct, gc=False):
-    rung: str
-    server: str
-    pod: str | None
-    model: str | None
-    upstream_id: str | None
-    prompt_tokens: int
-    completion_tokens: int
-    estimated: bool
-    failure: str | None
-    cost: float | None
-
-
-def _attempt(one: AttemptRecord) -> _AttemptLine:
-    origin = (one.rung, one.server, one.pod, one.upstream_model or one.model, one.upstream_id)
-    return _AttemptLine(*origin, one.prompt_tokens, one.completion_tokens, one.estimated, one.failure, one.cost)
-
-
-def _setbacks(record: Record) -> dict[str, Any]:
-    """The fields of a request that did not simply end on its first attempt."""
-    attempts = record.attempts
-    # A later attempt's prompt may hold part of the answer, so the first that a server counted is the client's own.
-    prompts = [attempt for attempt in attempts if attempt.prompt_tokens]
-    exact = [attempt for attempt in prompts if not attempt.estimated and not record.resumed_from]
-    return {
-        "prompt_tokens": (exact or prompts)[0].prompt_tokens if prompts else 0,
-        "completion_tokens": sum(attempt.completion_tokens for attempt in attempts),
-        "failures": [f"{attempt.rung}: {attempt.failure}" for attempt in attempts if attempt.failure],
-        "resumed_from": record.resumed_from,
-        "error": record.error,
-    }
 
 
 class JournalHandler(logging.Handler):

@@ -11,7 +11,8 @@ from fallback_ladder.router.core.ladders import Ladders
 from fallback_ladder.router.core.spend import MINUTE
 from fallback_ladder.router.observe import usage
 from fallback_ladder.router.observe.counters import BY_THE_HOUR, COST, TOKENS, Counts
-from fallback_ladder.router.observe.journal import LOG_FORMAT, Journal
+from fallback_ladder.router.observe.journal import Journal
+from fallback_ladder.router.observe.request_line import LOG_FORMAT
 from fallback_ladder.router.observe.usage import Place, Usage
 from fallback_ladder.router.request.record import NONE
 

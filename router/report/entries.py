@@ -13,8 +13,8 @@ from typing import IO, Annotated
 import msgspec
 from msgspec import Meta, Struct, field
 
-from fallback_ladder.router.observe.journal import LOG_FORMAT
 from fallback_ladder.router.observe.losses import Loss, loss_of
+from fallback_ladder.router.observe.request_line import LOG_FORMAT
 from fallback_ladder.rungs.config import ConfigError, Problem
 
 MAX_LINE_CHARACTERS = 2**20

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from fallback_ladder.router.core import retries
+from fallback_ladder.router.core.endpoint import Endpoint
 from fallback_ladder.router.core.lease import Lease
 from fallback_ladder.router.http.client import Client
 from fallback_ladder.router.live.ladder import LiveLadder
@@ -16,7 +17,8 @@ from fallback_ladder.router.request.outgoing import Outgoing
 from fallback_ladder.router.request.record import AttemptRecord
 from fallback_ladder.rungs.codec import count, dumps
 from fallback_ladder.rungs.config.values import shown_url
-from fallback_ladder.rungs.protocols.base import Json, Request
+from fallback_ladder.rungs.opaque import Opaque
+from fallback_ladder.rungs.protocols.base import Json
 from fallback_ladder.rungs.protocols.usage import stated_tokens, tokens_of_answer
 from fallback_ladder.rungs.transport.connection import Address, Connection, header_lines
 from fallback_ladder.rungs.transport.failure import Failure, Kind, from_response
@@ -27,7 +29,7 @@ _NAME = re.compile(r"[!-~]{1,200}")
 _OUR_DOING = (Kind.MOVED, Kind.YIELDED, Kind.OURS)
 
 
-class Attempt:
+class Attempt(Opaque):
     """The calls that one lease is used for: one, or more if `try_again` says so.
 
     - A call runs inside `with attempt:`, and every way of failing comes out of that as a Failure.
@@ -35,21 +37,27 @@ class Attempt:
     - However it ends, the lease gets the tokens that the server read and wrote.
     """
 
-    def __init__(self, lease: Lease, live: LiveLadder, request: Request, client: Client) -> None:
-        self.lease, self.endpoint = lease, lease.endpoint
-        self.outgoing = Outgoing(request, lease.endpoint, lease.need, lease.flight.started)
-        self.answer: Any = None  # the current call's, if it came whole, whether or not it can be used
-        self._client, self._clock, self._pool = client, live.clock, live.pools.completions
-        self._connection: Connection | None = None
-        self.connected_at = -math.inf  # when the newest of its connections was opened
-        self._connecting: asyncio.Timeout | None = None
-        self._is_calling = self._is_repeat = self._has_responded = self._was_read = self._is_estimate = False
-        self._interruption: Failure | None = None
-        self.finish_reasons: Sequence[str] = ()
-        self._upstream_id = self._upstream_model = None
-        self._server, self._pod = live.servers.get(lease.endpoint.url) or (shown_url(lease.endpoint.url), None)
-        self._scrub, self._started = live.scrub, live.clock.real()
-        self._first_output: float | None = None
+    lease: Lease
+    endpoint: Endpoint
+    outgoing: Outgoing
+    _live: LiveLadder
+    _client: Client
+    _started: float  # in real time
+    _shown: tuple[str, str | None] | None  # as in `LiveLadder.servers`, when it began
+    answer: Any = None  # the current call's, if it came whole, whether or not it can be used
+    connected_at: float = -math.inf  # when the newest of its connections was opened
+    finish_reasons: Sequence[str] = ()
+    _connection: Connection | None = None
+    _connecting: asyncio.Timeout | None = None
+    _interruption: Failure | None = None
+    _is_calling: bool = False
+    _is_repeat: bool = False
+    _has_responded: bool = False
+    _was_read: bool = False
+    _is_estimate: bool = False
+    _upstream_id: Any = None
+    _upstream_model: Any = None
+    _first_output: float | None = None
 
     def __enter__(self) -> None:
         self._is_calling, self._has_responded, self._was_read, self.answer = True, False, False, None
@@ -61,7 +69,7 @@ class Attempt:
             was_taken = connection.status == 200 or not isinstance(error, Failure)
             self._was_read = was_taken and not (self._interruption and self._left_the_queue(self._interruption.kind))
             if error is None or connection.is_complete:
-                self._pool.keep(connection)
+                self._live.pools.completions.keep(connection)
             else:
                 connection.close()
         if self._interruption and (error is None or isinstance(error, Failure)):
@@ -77,14 +85,15 @@ class Attempt:
         """
         if self.outgoing.engine.needs_vetting and not question:
             await self.outgoing.vet(tenant, partial(self._ask, tenant))
-        address, pool = self.endpoint.upstream.address, self._pool
+        address, pool = self.endpoint.upstream.address, self._live.pools.completions
         if self._connection:
             pool.keep(self._connection)
             self._connection = None
         head, body = question or self.outgoing.next_call(tenant)
         idle = None if self._is_repeat else pool.reuse(address, tenant)
         self._connection = connection = idle or await self._connect(address, tenant)
-        self.connected_at = max(self.connected_at, connection.opened_at)
+        if connection.opened_at > self.connected_at:
+            self.connected_at = connection.opened_at
         if self._interruption:
             raise self._interruption
         sending = connection.send(head + header_lines(trace) if trace else head, body)
@@ -105,8 +114,8 @@ class Attempt:
 
     def note_output(self) -> float:
         """The server is producing, whether or not the client gets to see it yet. Returns the silence that this ends."""
-        self._first_output = self._first_output or self._clock.real()
-        return self.lease.output(self._clock.now())
+        self._first_output = self._first_output or self._live.clock.real()
+        return self.lease.output(self._live.clock.now())
 
     def note_origin(self, answer: Json) -> None:
         """From a whole answer or a stream's first chunks, before the router has changed them."""
@@ -128,6 +137,7 @@ class Attempt:
 
     def try_again(self, failure: Failure) -> bool:
         """Prepare another call to the same server, if that may fare better. The client must have had nothing of it."""
+        failure.drop_frames()
         if self._interruption:
             return False
         self.lease.is_finished = False
@@ -135,7 +145,7 @@ class Attempt:
             return True
         if self._is_repeat:
             return False
-        self._is_repeat, seconds = True, self._clock.now() - self.lease.flight.started
+        self._is_repeat, seconds = True, self._live.clock.now() - self.lease.flight.started
         return retries.is_worth_repeating(self.endpoint, failure.kind, self._has_responded, seconds)
 
     @property
@@ -157,6 +167,7 @@ class Attempt:
     def record(self, failure: Failure | None) -> AttemptRecord:
         """Once the lease has been released."""
         lease, summary = self.lease, failure.summary if failure else None
+        server, pod = self._shown or (shown_url(self.endpoint.url), None)
         return AttemptRecord(
             lease.rung.name,
             lease.prompt_tokens,
@@ -164,8 +175,8 @@ class Attempt:
             self._is_estimate,
             summary,
             lease.cost,
-            self._server,
-            self._pod,
+            server,
+            pod,
             self.endpoint.engine,
             model := lease.origin.model,
             self._as_name(self._upstream_id),
@@ -175,17 +186,17 @@ class Attempt:
             lease.need.is_resumed,
             self._started,
             self._first_output,
-            self._clock.real(),
+            self._live.clock.real(),
         )
 
     def _as_name(self, value: Any) -> str | None:
         """A server may put anything in these fields, and they are logged."""
-        return self._scrub(value) if type(value) is str and _NAME.fullmatch(value) else None
+        return self._live.scrub(value) if type(value) is str and _NAME.fullmatch(value) else None
 
     async def _connect(self, address: Address, tenant: str | None) -> Connection:
         try:
             async with asyncio.timeout(None) as self._connecting:
-                return await self._pool.open(address, tenant)
+                return await self._live.pools.completions.open(address, tenant)
         except TimeoutError:
             assert self._interruption
             raise self._interruption from None

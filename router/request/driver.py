@@ -19,6 +19,7 @@ from fallback_ladder.router.live.ladder import LiveLadder
 from fallback_ladder.router.request import fallbacks, relay, stored
 from fallback_ladder.router.request.attempt import Attempt
 from fallback_ladder.router.request.outbox import Outbox
+from fallback_ladder.router.request.outgoing import Outgoing
 from fallback_ladder.router.request.record import AttemptRecord, Outcome, Trace
 from fallback_ladder.router.request.source import Source, source_of
 from fallback_ladder.router.request.terms import Terms, need_of
@@ -46,8 +47,8 @@ class Driver:
         self._woken: asyncio.Event | None = None
         self._barred: ApiError | None = None
         self._complaints = fallbacks.Complaints()
-        if (tenant := terms.claim.tenant).limits:
-            outbox.late_headers = partial(rate_headers, tenant, isinstance(outbox.dialect, Messages), live.clock.now)
+        if (tenant := terms.claim.tenant).rates:
+            outbox.late_headers = partial(rate_headers, tenant, type(outbox.dialect) is Messages, live.clock.now)
 
     @property
     def first_token(self) -> tuple[str, float] | None:
@@ -117,15 +118,19 @@ class Driver:
             self.waited, self.waiting_since = self.waited + ended - started, None
 
     async def _try(self, lease: Lease) -> Outcome | None:
-        attempt = self._attempt = Attempt(lease, self.live, self._next_request, self._client)
+        live, endpoint = self.live, lease.endpoint
+        outgoing = Outgoing(self._next_request, endpoint, lease.need, lease.flight.started)
+        started, shown = self._clock.real(), live.servers.get(endpoint.url)
+        attempt = self._attempt = Attempt(lease, endpoint, outgoing, live, self._client, started, shown)
         if self.trace:
             self._trace_headers = self.trace.headers_for_attempt()
-        rung, changes = lease.rung.name, attempt.outgoing.changes
-        source = self.source = source_of(self.live.ladder, rung, self.walk.reasons, self._last_writer, changes)
+        rung, reasons = lease.rung.name, self.walk.reasons
+        source = self.source = source_of(live.ladder, rung, reasons, self._last_writer, outgoing.changes)
         try:
             await self._serve(attempt, source)
             return Outcome.OK
         except Failure as failure:
+            failure.drop_frames()
             if outcome := await self._recover(attempt, failure):
                 return outcome
         self._client.watch()

@@ -7,7 +7,6 @@ import random
 import re
 from collections.abc import Callable
 
-from msgspec import Struct
 from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
@@ -27,6 +26,7 @@ from fallback_ladder.router.request.source import Source
 from fallback_ladder.router.request.stream_driver import StreamDriver
 from fallback_ladder.router.request.terms import Catalogue, read_terms, reread_terms
 from fallback_ladder.rungs.config import Settings
+from fallback_ladder.rungs.opaque import Opaque
 from fallback_ladder.rungs.protocols.base import InvalidRequest
 from fallback_ladder.rungs.protocols.chat import CHAT
 
@@ -37,7 +37,7 @@ _ENDING = ClientLeft()
 log = logging.getLogger(__name__)
 
 
-class OpenRequest(Struct, eq=False):
+class OpenRequest(Opaque):
     """What the handler knows of one request so far."""
 
     id: str
@@ -46,7 +46,7 @@ class OpenRequest(Struct, eq=False):
     outbox: Outbox
     started: float  # by the deadline clock
     arrived: float  # in real time
-    unblocked_at: float = 0.0  # when the client was last seen to keep up, once the request has been read
+    blocked_since: float | None = None  # while the client does not keep up with its answer
     ladder: str = NONE
     tenant: str = NONE
     driver: Driver | None = None
@@ -63,19 +63,23 @@ class OpenRequest(Struct, eq=False):
         self.client.watch()
         driver.tick(now)
         if not self.client.sending:
-            self.unblocked_at = now
-        elif now - self.unblocked_at >= driver.live.ladder.policy.request_timeout_seconds:
+            self.blocked_since = None
+        elif self.blocked_since is None:
+            self.blocked_since = now
+        elif now - self.blocked_since >= driver.live.ladder.policy.request_timeout_seconds:
             self.client.dismiss(ClientLeft())
 
     def record(self, ended: float) -> Record:
-        known = (self.id, self.ladder, self.tenant, self.outcome, self.outbox.status, self.error, ended - self.arrived)
-        more = (self.arrived, self.key_position, self.trace.id if self.trace else None)
+        trace_id, seconds = self.trace.id if self.trace else None, ended - self.arrived
+        known = (self.id, self.ladder, self.tenant, self.outcome, self.outbox.status, self.error, seconds)
         if (driver := self.driver) is None:
-            return Record(*known, *more)
+            return Record(*known, self.arrived, self.key_position, trace_id)
         source, first_token, terms = driver.source or _NO_SOURCE, driver.first_token, driver.terms
         return Record(  # by position, since matching so many names would be most of the cost
             *known,
-            *more,
+            self.arrived,
+            self.key_position,
+            trace_id,
             source.rung,
             source.degraded,
             source.resumed_from,
@@ -186,7 +190,6 @@ class Handler:
         if client.large_body:
             request = replace(request, sent=client.large_body if api.protocol is CHAT and body is sent else b"")
             client.large_body = None
-        opened.unblocked_at = self._clock.now()
         if not request.stream:
             return Driver(live, ladders.queue, request, terms, outbox)
         stream = StreamOutbox(outbox, request, terms.hold, self._clock, opened.started)
@@ -205,14 +208,13 @@ class Handler:
         opened.ladder = live.ladder.name
 
     async def _fail(self, opened: OpenRequest, error: Exception) -> None:
-        # With a dismissal set, no other can cancel this task while it sends the error. It is not the error itself,
-        # whose traceback would form a cycle that keeps the request's body in memory until the next garbage collection.
-        opened.client.dismissal = _ENDING
+        opened.client.dismissal = _ENDING  # so that no other can cancel this task while it sends the error
+        if not isinstance(error, ApiError | ClientLeft):
+            log.error("Request %s failed inside the router", opened.id, exc_info=error)
+        error.__traceback__ = None  # its frames would keep the request's body until the next garbage collection
         if isinstance(error, ClientLeft):
             return
-        if not isinstance(error, ApiError):
-            log.error("Request %s failed inside the router", opened.id, exc_info=error)
-            error = internal_error()
+        error = error if isinstance(error, ApiError) else internal_error()
         has_output = opened.driver is not None and opened.driver.first_token is not None
         opened.outcome = Outcome.BROKEN if has_output else Outcome.REFUSED if error.status >= 500 else Outcome.REJECTED
         opened.error = error.code if error.is_ours else None

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from starlette.types import Message
+
 from fallback_ladder.router.clock import Clock
 from fallback_ladder.router.dialects.base import Dialect
 from fallback_ladder.router.http.client import Client, ClientLeft
@@ -56,14 +58,15 @@ class Outbox:
                 elif not self.client.is_served:
                     await self.client.send(None, self.dialect.error_event(error), more=False)
 
-    def start(self, status: int, headers: Headers) -> tuple[int, Headers]:
+    def start(self, status: int, headers: Headers) -> Message:
         """Commit to a status. The caller sends what this returns before any other task can run."""
         self.status = status
-        return status, headers + self._common_headers + (self.late_headers() if self.late_headers else [])
+        headers = [*headers, *self._common_headers, *(self.late_headers() if self.late_headers else ())]
+        return {"type": "http.response.start", "status": status, "headers": headers}
 
-    async def _respond(self, status: int, headers: Headers, body: bytes) -> None:
+    def _respond(self, status: int, headers: Headers, body: bytes) -> Awaitable[None]:
         framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await self.client.send(self.start(status, framing + headers), body, more=False)
+        return self.client.send(self.start(status, framing + headers), body, more=False)
 
 
 class StreamOutbox:

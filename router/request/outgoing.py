@@ -36,7 +36,7 @@ class Outgoing:
     """One attempt's request, in the form that its server is to get. A refusal may lead to another form."""
 
     def __init__(self, request: Request, endpoint: Endpoint, need: Need, now: float) -> None:
-        self.request, self.engine = request, ENGINES[endpoint.engine]
+        self.request, self.engine = request, engine_of(endpoint)
         self.changes: list[str] = []  # what the client is told was adapted. It is final once the server has answered
         self.part: slice | None = None  # of a batch that is too large for one call
         self.adapter = Adapter(self.engine, endpoint.upstream.rules, endpoint.lessons, now, endpoint.is_cpu)

@@ -42,7 +42,8 @@ def remember(
         encoded = dumps(answer | {_SKETCH: agreement.reference.sketch()})
     if not (standing := _standing(live.ladder.names, *writers)):
         return
-    key, encoded = _key(live, request, terms, digested(request.body)), encoded or dumps(answer)
+    body = digested(request.body) if request.is_outlined else request.body
+    key, encoded = _key(live, request, terms, body), encoded or dumps(answer)
     live.cache.remember(key, encoded, *standing)
     if live.similar and terms.fills_similar and not any(map(live.ladder.is_degraded, writers)) and is_question(request):
         live.similar.learn(key, terms.tenant, request.body, encoded, standing[0])

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from msgspec import Struct, field
+from msgspec import field
 
 from fallback_ladder.rungs.adapt import forced_call, history
 from fallback_ladder.rungs.adapt.hints import ENGINE_GUESSES, GUESSES, HINTS, Hint
 from fallback_ladder.rungs.adapt.lessons import Case, Lessons, Pupil
 from fallback_ladder.rungs.config.schema import BodyRules
 from fallback_ladder.rungs.engines.plain import Engine
+from fallback_ladder.rungs.opaque import Opaque
 from fallback_ladder.rungs.protocols.base import Json
 from fallback_ladder.rungs.protocols.generation import limit_of
 from fallback_ladder.rungs.protocols.tool_calls import is_call_required
@@ -48,7 +49,7 @@ class _Step(NamedTuple):
     fields: frozenset[str]  # the others that it named
 
 
-class Adapter(Struct, eq=False):
+class Adapter(Opaque):
     """Call `apply` for each body that is sent, `amend` after a refusal, and `was_taken` once the answer is good.
 
     A step is remembered only if the server then stopped giving the refusal that led to it.
@@ -73,7 +74,7 @@ class Adapter(Struct, eq=False):
                 self._settings = {**known, **self._settings}
             if is_chat and len(body["messages"]) > 2 and history.may_have_late_results(body["messages"]):
                 self._settings["tool_results"] = "moved"
-        if self._lessons.has_signatures and is_chat:
+        if self._lessons.signature_bytes and is_chat:
             find = partial(self._lessons.signature, self._pupil)
             body = body | {"messages": history.with_signatures(body["messages"], find)}
         self._given = body

@@ -31,7 +31,7 @@ class Lessons:
     def __init__(self) -> None:
         self._settings: dict[Pupil, dict[Case, tuple[Any, float]]] = {}  # with the time at which each lapses
         self._signatures: OrderedDict[tuple[Pupil, str], bytes] = OrderedDict()  # by call id, oldest first
-        self._signature_bytes = 0
+        self.signature_bytes = 0
 
     def learn(self, pupil: Pupil, case: Case, setting: Any, now: float) -> None:
         known = self._settings.setdefault(pupil, {})
@@ -55,21 +55,17 @@ class Lessons:
         lessons = (lesson for known in self._settings.values() for lesson in known.items())
         return sorted({f"{case.hint}={setting}" for case, (setting, lapses) in lessons if now < lapses})
 
-    @property
-    def has_signatures(self) -> bool:
-        return bool(self._signatures)
-
     def keep_signature(self, pupil: Pupil, call_id: str, extra_content: Any) -> None:
         """The server wants it back with the call, and most clients have nowhere to keep it."""
         if (pupil, call_id) in self._signatures:
             self._forget((pupil, call_id))
         kept = self._signatures[pupil, call_id] = dumps(extra_content)
-        self._signature_bytes += len(kept) + len(call_id) + _ENTRY_BYTES
-        while self._signature_bytes > MAX_SIGNATURE_BYTES:
+        self.signature_bytes += len(kept) + len(call_id) + _ENTRY_BYTES
+        while self.signature_bytes > MAX_SIGNATURE_BYTES:
             self._forget(next(iter(self._signatures)))
 
     def signature(self, pupil: Pupil, call_id: str) -> Any:
         return (kept := self._signatures.get((pupil, call_id))) and loads(kept)
 
     def _forget(self, key: tuple[Pupil, str]) -> None:
-        self._signature_bytes -= len(self._signatures.pop(key)) + len(key[1]) + _ENTRY_BYTES
+        self.signature_bytes -= len(self._signatures.pop(key)) + len(key[1]) + _ENTRY_BYTES

@@ -13,6 +13,7 @@ from fallback_ladder.rungs.codec import dumps
 MAX_STEPS = 5000
 _UNBOUNDED = ("pattern", "uniqueItems", "unevaluatedItems", "unevaluatedProperties")  # each could stall the router
 _INEXACT = ("multipleOf",)  # in binary, 19.99 is no multiple of 0.01
+_UNCHECKED = frozenset(_UNBOUNDED + _INEXACT)
 _steps: ContextVar["count[int]"] = ContextVar("steps")
 
 
@@ -21,7 +22,7 @@ def _counted(name: str, check: Callable[..., Any]) -> Callable[..., Any]:
         if next(_steps.get()) > MAX_STEPS:
             raise TimeoutError
         is_old_form = type(setting) is bool and name.startswith("exclusive")  # draft 4's, which OpenAPI kept
-        return None if name in _UNBOUNDED + _INEXACT or is_old_form else check(validator, setting, *others)
+        return None if name in _UNCHECKED or is_old_form else check(validator, setting, *others)
 
     return run
 

@@ -31,7 +31,7 @@ class Cache:
     """
 
     def __init__(self, config: CacheRung, ladder: str, wall_time: Callable[[], float] = time.time) -> None:
-        self.config = config
+        self.configure(config)
         self.problem: str | None = None
         self._store = _open(config, ladder)
         self._wall_time = wall_time
@@ -42,6 +42,10 @@ class Cache:
         self._writing = asyncio.Lock()
         self._write_failed = False
         self._is_hung = False  # the last write timed out, so no request is made to wait for a read
+
+    def configure(self, config: CacheRung) -> None:
+        """For the same store."""
+        self.config, self._max_bytes = config, int(config.max_megabytes * 1e6)
 
     def is_same_store(self, config: CacheRung) -> bool:
         return (config.path, config.url) == (self.config.path, self.config.url)
@@ -134,10 +138,6 @@ class Cache:
 
     def _if_fresh(self, entry: Entry | None) -> Entry | None:
         return entry if entry and self._wall_time() - entry.stored_at < self.config.ttl_seconds else None
-
-    @property
-    def _max_bytes(self) -> int:
-        return int(self.config.max_megabytes * 1e6)
 
 
 def _open(config: CacheRung, ladder: str) -> CacheStore:

@@ -37,6 +37,9 @@ class Request(Struct, frozen=True):
     prefixes: Prefixes = ()  # none for a short prompt
     overlap: str = ""  # the end of `prefill`, if the body leaves it out for the server to write again
     sent: bytes | None = None  # if it is large: the client's own chat body, or nothing for any other API
+    is_outlined: bool = False  # some of its texts were left as the JSON that came
+
+    __repr__ = object.__repr__  # as in `Opaque`, which a frozen class cannot extend
 
 
 class NotContinued(Failure):

@@ -62,7 +62,7 @@ class Chat(Generation):
                 opening = text[:OPENING_CHARACTERS] + text[-OPENING_CHARACTERS:]
         tokens += estimate_undecoded(undecoded) if undecoded else 0
         tokens += len(dumps(calls)) // 4 if calls else 0
-        return Prompt(tokens + images * _TOKENS_PER_IMAGE, opening, 1, images > 0)
+        return Prompt(tokens + images * _TOKENS_PER_IMAGE, opening, 1, images > 0, bool(undecoded))
 
     def read_prefixes(self, body: Json, tools: bytes, tokens: int) -> Prefixes:
         return prefixes.of_messages(body["messages"], tools, tokens)
@@ -100,11 +100,6 @@ class Chat(Generation):
             if message.get("content") or message.get("tool_calls") or message.get("function_call"):
                 return True
         return False
-
-    def text_of(self, choice: Any) -> str | None:
-        if not isinstance(choice, dict) or not isinstance(message := choice.get("message"), dict):
-            return None
-        return text if isinstance(text := message.get("content"), str) else ""
 
     def whole_fields(self, text: str, streamed: Json) -> Json:
         message = streamed.get("delta", {}) | {"role": "assistant"}

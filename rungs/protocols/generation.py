@@ -26,6 +26,7 @@ CANARY_PROMPT = "Say OK."
 LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 OPENING_CHARACTERS = 512  # how much of a prompt identifies its conversation
 _MAX_FIXED_CHOICES = 128
+_NO_FEATURES, _IMAGES = frozenset[str](), frozenset({"images"})
 _STANDARD = ("stop", "length", "tool_calls", "content_filter", "function_call")
 _FINISHES = (
     {name: name for name in _STANDARD}
@@ -62,6 +63,7 @@ class Prompt(Struct):
     opening: str  # text that every turn of the conversation shares
     prompts: int = 1
     has_images: bool = False
+    is_outlined: bool = False
 
 
 class Generation(Protocol):
@@ -78,12 +80,8 @@ class Generation(Protocol):
         """For a long prompt that `read_prompt` has accepted. `tools` is their JSON."""
 
     @abstractmethod
-    def text_of(self, choice: Any) -> str | None:
-        """The text of a whole answer's choice, or None if the choice is malformed."""
-
     def tidy(self, choice: Any) -> bool:
         """Put a whole answer's choice in the usual form. False if it is malformed."""
-        return self.text_of(choice) is not None
 
     @abstractmethod
     def whole_fields(self, text: str, streamed: Json) -> Json:
@@ -129,13 +127,13 @@ class Generation(Protocol):
         if stream is not None and not isinstance(stream, bool):
             raise InvalidRequest("`stream` must be true or false.", "stream")
         prompt = self.read_prompt(body)
-        tokens, features = prompt.tokens, ["images"] if prompt.has_images else []
+        tokens, features = prompt.tokens, _IMAGES if prompt.has_images else _NO_FEATURES
         tools = dumps(offered) if (offered := body.get("tools") or body.get("functions")) else b""
         if tools:
-            features.append("tools")
+            features |= {"tools"}
             tokens += len(tools) // 4
         if _is_constrained(body):
-            features.append("json")
+            features |= {"json"}
         key, choices = body.get("prompt_cache_key"), (count(body["n"]) or 1) if "n" in body else 1
         opening = key if key and isinstance(key, str) else prompt.opening
         return Request(
@@ -145,9 +143,10 @@ class Generation(Protocol):
             max_tokens=limit_of(body),
             stream=bool(stream),
             choices=choices * prompt.prompts,
-            features=frozenset(features),
+            features=features,
             conversation=zlib.crc32(opening.encode(errors="replace")),
             prefixes=self.read_prefixes(body, tools, tokens) if tokens >= LEAST_TOKENS else (),
+            is_outlined=prompt.is_outlined,
         )
 
     def read_answer(self, raw: bytes) -> Json:
@@ -155,9 +154,10 @@ class Generation(Protocol):
         choices = answer.get("choices")
         if not choices or not isinstance(choices, list):
             raise Failure(Kind.FAILED, "HTTP 200 with no answer in it")
-        for choice in choices:
+        for index, choice in enumerate(choices):
             if not self.tidy(choice):
                 raise Failure(Kind.FAILED, "HTTP 200 with no answer in it")
+            choice.setdefault("index", index)
             choice["finish_reason"] = standard_finish(choice.get("finish_reason"))
         return answer
 
@@ -166,14 +166,9 @@ class Generation(Protocol):
         answer["object"] = self.whole_object
         if not (answer.get("id") and answer.get("created")):
             answer |= {"id": answer.get("id") or self.new_id(), "created": answer.get("created") or int(time.time())}
-        for index, choice in enumerate(answer["choices"]):
-            choice.setdefault("index", index)
         if type(usage := answer.get("usage")) is dict and usage and "total_tokens" not in usage:
             usage["total_tokens"] = sum(count(usage.get(name)) or 0 for name in ("prompt_tokens", "completion_tokens"))
         return answer
-
-    def is_worth_caching(self, answer: Json) -> bool:
-        return any(map(self.text_of, answer["choices"]))
 
     def reissue(self, answer: Json) -> Json:
         return answer | {"id": self.new_id(), "created": int(time.time())}

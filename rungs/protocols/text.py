@@ -48,8 +48,11 @@ class Text(Generation):
         words = f"{error.code} {error.message[:1000]}"
         return bool(_CHAT_ONLY.search(words)) or (error.status in (404, 405, 501) and not _NO_SUCH_MODEL.search(words))
 
-    def text_of(self, choice: Any) -> str | None:
-        return text if isinstance(text := dig(choice, "text"), str) else None
+    def tidy(self, choice: Any) -> bool:
+        return isinstance(dig(choice, "text"), str)
+
+    def is_worth_caching(self, answer: Json) -> bool:
+        return any(choice["text"] for choice in answer["choices"])
 
     def whole_fields(self, text: str, streamed: Json) -> Json:
         return streamed | {"text": text}

@@ -25,7 +25,7 @@ class Records:
         self._read_until = 0.0
 
     def configure(self, setup: Setup) -> None:
-        self._cache.config = _config(setup)
+        self._cache.configure(_config(setup))
 
     def save(self, learned: Record, rungs: Sequence[str]) -> None:
         self._cache.remember(learned.key, record.encode(learned), rungs, yields_to=())

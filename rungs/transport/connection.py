@@ -38,11 +38,13 @@ class Connection(asyncio.Protocol):
     def __init__(self, address: Address, tenant: str | None, on_stray_bytes: Callable[[Address], None]) -> None:
         self.address, self.tenant = address, tenant
         self.status = 0
-        self.headers: dict[bytes, bytes] = {}  # by lower-case name
+        self._headers: dict[bytes, bytes] = {}  # as they came
         self.is_complete = True  # the whole response has arrived
         self._on_stray_bytes = on_stray_bytes
         self._loop = asyncio.get_running_loop()
         self.opened_at = time.monotonic()
+        self._fields: dict[bytes, bytes] = {}  # the headers so far, and later the trailers
+        self.on_header = self._fields.__setitem__  # the parser calls it for each, and runs no Python code
         self._parser = httptools.HttpResponseParser(cast(Any, self))
         self._unread = b""
         self._framing_bytes = 0
@@ -51,6 +53,11 @@ class Connection(asyncio.Protocol):
         self._keeps_alive = True
         self._failure: Failure | None = None
         self._reader: asyncio.Future[None] | None = None
+
+    @property
+    def headers(self) -> dict[bytes, bytes]:
+        """By lower-case name."""
+        return {name.lower(): value for name, value in self._headers.items()}
 
     @property
     def retry_after(self) -> str | None:
@@ -66,7 +73,7 @@ class Connection(asyncio.Protocol):
 
         It is no coroutine itself, since that would keep a copy of the body for as long as the server takes to answer.
         """
-        self.status, self.headers, self.is_complete = 0, {}, False
+        self.status, self.is_complete = 0, False
         self._unread, self._framing_bytes, self._inflater = b"", 0, None
         head = head + b"\r\n" if body is None else b"%bcontent-length: %d\r\n\r\n" % (head, len(body))
         # The requests of one turn of the loop go out together, which wakes their servers less often.
@@ -191,11 +198,12 @@ class Connection(asyncio.Protocol):
         self._wake_reader()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        is_framed = b"content-length" in self.headers or b"transfer-encoding" in self.headers
+        is_framed = self.headers.keys() & {b"content-length", b"transfer-encoding"}
         if self.status and not (is_framed or exc or self._failure):
             self.is_complete = True  # a body with no stated length ends with its connection
         self._failure = self._failure or Failure(Kind.BROKEN, "the connection was lost")
         self._wake_reader()
+        del self._parser  # it refers back to this, and both would be left to the garbage collector
 
     # The parser calls the rest. An exception stops it.
 
@@ -203,17 +211,15 @@ class Connection(asyncio.Protocol):
         if self.is_complete:
             self._reject_stray_bytes()
             raise ValueError("a second response to one request")
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # after the status, it is a trailer
-            self.headers[name.lower()] = value
+        self._fields.clear()
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) < 200:
             return
+        self._headers = self._fields.copy()
         # The router asks for no compression, but some gateways compress all the same.
-        if encoding := self.headers.get(b"content-encoding"):
-            encoding = encoding.strip().lower()
+        if b"content-encoding" in b" ".join(self._headers).lower():
+            encoding = self.headers.get(b"content-encoding", b"").strip().lower()
             if encoding in _ZLIB_ENCODINGS:
                 self._inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
             elif encoding in (b"br", b"zstd"):

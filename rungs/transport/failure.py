@@ -81,6 +81,10 @@ class Failure(Exception):
         super().__init__(summary)
         self.kind, self.summary, self.error, self.retry_after = kind, summary, error, retry_after
 
+    def drop_frames(self) -> None:
+        """Once it is caught. They refer back to it, which would leave a whole request to the garbage collector."""
+        self.__traceback__ = None
+
 
 class NotAsAsked(Failure):
     """A healthy server answered, but ignored the form that the request demands."""

@@ -12,7 +12,7 @@ from typing import Any, cast
 import aiohappyeyeballs
 
 from fallback_ladder.rungs.transport.connection import Address, Connection
-from fallback_ladder.rungs.transport.failure import Kind, from_failed_connect
+from fallback_ladder.rungs.transport.failure import Failure, Kind, from_failed_connect
 
 MAX_IDLE = 512
 _IDLE_SECONDS = 3  # checked every second, so none is idle for more than 4 s; servers close theirs after 5
@@ -82,11 +82,7 @@ class Connections:
             return (await self._loop.create_connection(protocol, sock=opened, **tls))[1]
         except OSError as error:
             self._names.pop(address, None)
-            failure = from_failed_connect(error)
-        if failure.kind is Kind.OURS and self._loop.time() - self._warned_at >= _WARNING_SECONDS:
-            self._warned_at = self._loop.time()
-            log.warning("A model server could not be called, and is not to blame: %s", failure.summary)
-        raise failure
+            raise self._noted(from_failed_connect(error)) from None
 
     def keep(self, connection: Connection) -> None:
         """The end of its response may still be on the way, as after a stream's [DONE], so `reuse` judges it."""
@@ -99,6 +95,12 @@ class Connections:
         self._timer.cancel()
         while self._idle_since:
             self._close_oldest()
+
+    def _noted(self, failure: Failure) -> Failure:
+        if failure.kind is Kind.OURS and self._loop.time() - self._warned_at >= _WARNING_SECONDS:
+            self._warned_at = self._loop.time()
+            log.warning("A model server could not be called, and is not to blame: %s", failure.summary)
+        return failure
 
     def _close_oldest(self) -> None:
         connection, _ = self._idle_since.popitem(last=False)

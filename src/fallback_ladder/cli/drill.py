@@ -9,6 +9,7 @@ from fallback_ladder.cli.shared import BAD_USAGE, FAILED, fail, reporting_mistak
 
 _INTERRUPTED = 130
 _FLEET = "fleet"
+_FLEET_SECONDS = 180  # about
 _ABOUT_FLEET = "Three routers share limits through bursts, restarts and a failing store. Needs valkey-server."
 
 
@@ -46,7 +47,7 @@ def command(
         for name in shipped():
             each = read_scenario(find(name))
             typer.echo(f"{name:17} {each.seconds:4g} s  {each.about}")
-        typer.echo(f"{_FLEET:17} {180:4} s  {_ABOUT_FLEET}")
+        typer.echo(f"{_FLEET:17} {_FLEET_SECONDS:4} s  {_ABOUT_FLEET}")
         return
     if scenario == _FLEET and not Path(_FLEET).is_file():
         if config or ladder or fleet or hysteresis is not None or port or report or print_:
