@@ -81,6 +81,7 @@ class StreamDriver(Driver):
                     await relay.run(await attempt.send(self.terms.tenant, self._trace_headers), self._pacer)
                 return relay
             except Failure as failure:
+                failure.drop_frames()
                 if relay.is_finished:
                     return relay  # only the usage was lost
                 # A call that followed text must come again. After a clean start, the next model may do as it likes.
