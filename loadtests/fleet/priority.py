@@ -1,6 +1,7 @@
 """The shipped `priority` drill, with the chats on one router and the batch work on another."""
 
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
@@ -15,12 +16,16 @@ from fallback_ladder.loadtests.findings import Finding
 from fallback_ladder.loadtests.fleet.routers import Routers
 from fallback_ladder.loadtests.results.judge import judge
 from fallback_ladder.loadtests.scenario.rehearsal import EXAMPLE, Subject, plan_scenario
-from fallback_ladder.loadtests.scenario.schema import shipped_text
+from fallback_ladder.loadtests.scenario.schema import Expectation, shipped_text
 from fallback_ladder.rungs.config import parse_document
+
+# Of the rung's peak. A slot stands idle while it passes from one router to the other, which costs about 8 points.
+_LEAST_WRITTEN = 0.8
 
 
 async def priority(folder: Path, store: Store, ray: bool) -> list[Finding]:
     plan = plan_scenario(parse_document(shipped_text("priority"), "priority"), Subject(EXAMPLE))
+    plan = replace(plan, expectations=tuple(map(_apart, plan.expectations)))
     host, key = LadderHost(ray), secrets.token_hex(16)
 
     async def to_own_router(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
@@ -48,3 +53,8 @@ async def priority(folder: Path, store: Store, ray: bool) -> list[Finding]:
             Finding(f"`priority`, apart: {verdict.subject}", verdict.expected, verdict.observed, verdict.passed)
         )
     return findings
+
+
+def _apart(expected: Expectation) -> Expectation:
+    is_throughput = expected.measure == "tokens_written"
+    return expected.model_copy(update={"at_least": _LEAST_WRITTEN}) if is_throughput else expected
