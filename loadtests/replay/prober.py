@@ -17,7 +17,7 @@ class Prober:
         self.endpoint, self.simulated, self._clock = endpoint, simulated, clock
         self._canary: Job[Client] | None = None
         self._canary_started = 0.0
-        self._is_probing = False
+        self._probe_started: float | None = None  # while one waits for a hung engine
         if simulated.accepts:
             endpoint.health.start_up()  # a simulated server that accepts would pass a first canary too
         self._repeat()
@@ -43,6 +43,8 @@ class Prober:
         if is_frozen and not server.gaps and any(flight.answering for flight in server.flights):
             server.alive(self._clock.now)
         server.pace, server.gaps = self.simulated.engine.profile.step_seconds, is_frozen * silence.KNOWN_AFTER_GAPS
+        if self._probe_started is not None and self.simulated.condition.state is not State.HUNG:
+            self._clock.after(0, self._end_wait, self._probe_started)
 
     def first_token(self) -> None:
         pass
@@ -55,7 +57,7 @@ class Prober:
         self._end_canary(Result.FAILED)
 
     def _repeat(self) -> None:
-        if probes.wants_probes(self.endpoint) and not self._is_probing:
+        if probes.wants_probes(self.endpoint) and self._probe_started is None:
             self._probe()
         self.tick()
         self._clock.after(probes.interval(self.endpoint.server), self._repeat)
@@ -70,15 +72,20 @@ class Prober:
             probes.report_load(endpoint, Load(*gauges, cache_tokens=engine.profile.kv_tokens), now)
         timeout = None if simulated.stand_in.is_opaque else probes.engine_check_seconds(endpoint, now)
         if timeout and simulated.condition.state is State.HUNG:
-            self._is_probing = True
-            self._clock.after(2 * timeout, self._end_probe, now)  # a lost probe is repeated once
+            self._probe_started = now
+            self._clock.after(2 * timeout, self._end_wait, now)  # a lost probe is repeated once
         else:
-            self._end_probe(now)
+            self._end_probe(now, is_lost=False)
 
-    def _end_probe(self, started: float) -> None:
-        condition = self.simulated.condition
-        is_lost, self._is_probing = self._is_probing and condition.state is State.HUNG, False
-        result = Result.LOST if is_lost else Result.PASSED if condition.is_listening else Result.REFUSED
+    def _end_wait(self, started: float) -> None:
+        """The engine has answered after all, or the probe's time is up."""
+        if started == self._probe_started:
+            self._probe_started = None
+            self._end_probe(started, is_lost=self.simulated.condition.state is State.HUNG)
+            self.tick()
+
+    def _end_probe(self, started: float, is_lost: bool) -> None:
+        result = Result.LOST if is_lost else Result.PASSED if self.simulated.condition.is_listening else Result.REFUSED
         probes.judge_probe(self.endpoint, result, "probe failed", started, self._clock.now)
 
     def _time_out(self, canary: Job[Client]) -> None:

@@ -55,6 +55,11 @@ def test_one_rung_fails_them(tmp_path, scenario):
     assert not all(verdict["passed"] for verdict in ladder["verdicts"])
 
 
+def test_a_probe_that_waits_for_a_hung_engine_ends_as_soon_as_that_wakes():
+    (back,) = (each for each in replay("hang")["ladder"]["verdicts"] if each["measure"] == "back_after")
+    assert back["value"] == pytest.approx(3, abs=0.5)  # the streak alone, as in a live drill
+
+
 def test_damping_leaves_a_fifth_of_the_moves():
     runs = replay("flapping", "--hysteresis", "0")
     assert runs["hysteresis 0"]["moves"] == runs["oracle"]["moves"] == 30
