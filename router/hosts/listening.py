@@ -18,7 +18,7 @@ from fallback_ladder.rungs.loopback import is_loopback
 
 Ready = Callable[[str, dict[str, Any]], None]  # given the router's URL and its status
 KEEP_ALIVE_SECONDS = 620  # longer than a cloud load balancer's, so that it is never handed a closing connection
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 _REUSED_BUFFER_BYTES = 4 * 2**20
 _GIVE_BACK_SECONDS = 30
 _GIVE_BACK_SHARE = 0.001  # of the time, at most, since requests wait meanwhile
@@ -75,15 +75,20 @@ def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def tune_memory() -> None:
+def tune_allocator() -> None:
+    """Call it before threads start. It is for glibc; another C library has no such function, or ignores these."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # Each large buffer would go back to the kernel, and faulting its pages in again is a third of an agent's turn.
+        mallopt(_M_MMAP_THRESHOLD, _REUSED_BUFFER_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BUFFER_BYTES)
+        # Each thread would have a heap of its own, and `malloc_trim` leaves the free top of those alone.
+        mallopt(_M_ARENA_MAX, 1)
+
+
+def tune_collector() -> None:
     """Stop the collector from scanning what start-up has loaded. Only in the loop of a router's own process."""
     gc.freeze()
     gc.set_threshold(20_000)
-    # glibc hands each large buffer back to the kernel, and faulting its pages in again is a third of the cost of an
-    # agent's turn. Another C library has no such function, or ignores these.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _REUSED_BUFFER_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BUFFER_BYTES)
     _give_back_memory(getattr(ctypes.CDLL(None), "malloc_trim", None))
 
 

@@ -18,7 +18,8 @@ from fallback_ladder.router.hosts.listening import (
     allow_many_sockets,
     bind,
     rules_for,
-    tune_memory,
+    tune_allocator,
+    tune_collector,
     url_of,
 )
 from fallback_ladder.router.live.reload import Reloader
@@ -38,6 +39,7 @@ def serve(source: Source, host: str, port: int, ready: Ready) -> None:
     """Until a signal ends it. Raises ConfigError or HostError."""
     reloader = Reloader(source, rules_for(host))
     allow_many_sockets()
+    tune_allocator()
     with bind(host, port) as listener:
         uvloop.run(_serve(reloader, listener, url_of(host, listener.getsockname()[1]), ready))
 
@@ -65,7 +67,7 @@ async def _serve(reloader: Reloader, listener: socket.socket, url: str, ready: R
     serving.add_done_callback(lambda _: stopping.set())
     try:
         ready(url, await replica.fleet.status())
-        tune_memory()
+        tune_collector()
         await stopping.wait()
         await replica.drain()
     finally:

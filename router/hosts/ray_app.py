@@ -16,7 +16,7 @@ from ray import serve
 from fallback_ladder.router.fleet.sqlite import state_name
 from fallback_ladder.router.hosts import internals
 from fallback_ladder.router.hosts.client_limits import unread_seconds
-from fallback_ladder.router.hosts.listening import allow_many_sockets, rules_for, tune_memory
+from fallback_ladder.router.hosts.listening import allow_many_sockets, rules_for, tune_allocator, tune_collector
 from fallback_ladder.router.hosts.ray_actor import CHECK_IN_SECONDS, ActorCarrier, CheckIn, Meeting, RemoteMeeting
 from fallback_ladder.router.hosts.ray_settings import LOG_PATH_VARIABLE
 from fallback_ladder.router.live.reload import Reloader
@@ -88,7 +88,8 @@ async def _make_replica(launch: Launch) -> Replica:
     if launch.home:
         os.environ["HOME"] = launch.home
     allow_many_sockets()
-    tune_memory()
+    tune_allocator()
+    tune_collector()
     meeting = RemoteMeeting(serve.get_replica_context().app_name).as_meeting()
     orders = launch.orders
     if orders:
