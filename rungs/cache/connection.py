@@ -8,6 +8,7 @@ from redis import RedisError, exceptions
 from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
 
+from fallback_ladder.rungs import sockets
 from fallback_ladder.rungs.cache.entry import CacheError
 from fallback_ladder.rungs.config.values import shown_url
 
@@ -58,7 +59,8 @@ class _Session:
 
     def __init__(self, connection: AbstractConnection) -> None:
         self.has_ended = False
-        self._connection = connection
+        self._connection, connection.redis_connect_func = connection, self._greet
+        self._writer: asyncio.StreamWriter | None = None
         self._unsent: asyncio.Queue[tuple[tuple[_Argument, ...], asyncio.Future[Any]]] = asyncio.Queue()
         self._unanswered: asyncio.Queue[asyncio.Future[Any]] = asyncio.Queue()
         self._open: set[asyncio.Future[Any]] = set()
@@ -87,6 +89,12 @@ class _Session:
                 if not reply.done():
                     reply.set_exception(failure)
             await self._connection.disconnect(nowait=True)
+            if self._writer:
+                await sockets.abort(self._writer)
+
+    async def _greet(self, connection: AbstractConnection) -> None:
+        self._writer = connection._writer  # the library lets go of it at the first error, before it has closed
+        await connection.on_connect()
 
     async def _write(self) -> None:
         while True:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from fallback_ladder.models.child import child_environment
+from fallback_ladder.rungs import sockets
 from fallback_ladder.rungs.codec import dumps
 from fallback_ladder.rungs.config import CacheRung, SimilarRung
 from fallback_ladder.rungs.protocols.base import Json
@@ -134,12 +135,12 @@ class Similar:
             self.status = Status("its process hung, and is being restarted")
         finally:
             feeding.cancel()
-            writer.transport.abort()
             self._writer, self._being_learned = None, 0
             self.status = Status(self.status.problem or "its process ended, and is being restarted")
             while self._lookups:
                 if not (lookup := self._lookups.pop()).done():
                     lookup.set_result(None)
+            await sockets.abort(writer)
 
     async def _feed(self, writer: asyncio.StreamWriter, costs: asyncio.Queue[float]) -> None:
         pace = Pace(self._reading())

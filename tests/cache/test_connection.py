@@ -1,9 +1,13 @@
 """The connection to a real Valkey, behind an address that can be slowed or pointed elsewhere."""
 
 import asyncio
+import gc
+import socket
+import struct
 from contextlib import suppress
 
 import pytest
+import uvloop
 
 from fallback_ladder.rungs.cache.connection import RedisConnection
 from fallback_ladder.rungs.cache.entry import CacheError
@@ -84,3 +88,41 @@ async def test_a_cancellation_is_never_lost_whenever_it_comes(address):
         task.cancel()
         await asyncio.wait([task], timeout=10)
         assert task.cancelled()
+
+
+@pytest.mark.parametrize("login", ["", ":password@"], ids=["in a call", "in the greeting"])
+async def test_a_reset_connection_leaves_no_error_for_the_log(monkeypatch, login):
+    async def reset(reader, writer):
+        await reader.read(1)
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        writer.transport.abort()
+
+    monkeypatch.delattr(asyncio.StreamReaderProtocol, "__del__")  # as when the collector comes to it last
+    gc.collect()
+    logged = []
+    monkeypatch.setattr(asyncio.get_running_loop(), "call_exception_handler", logged.append)
+    async with await asyncio.start_server(reset, "127.0.0.1") as server:
+        store = RedisConnection(f"redis://{login}127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        with pytest.raises(CacheError, match="reset"):
+            await store.call("PING")
+        await store.close()
+    del store
+    await asyncio.sleep(0)
+    gc.collect()
+    assert logged == []
+
+
+def test_closing_does_not_wait_for_a_server_that_has_stopped_reading():
+    async def close_in_a_write(port):
+        store = RedisConnection(f"redis://127.0.0.1:{port}")
+        call = asyncio.create_task(store.call("SET", "a", bytes(2**25)))
+        peer, _ = await asyncio.to_thread(server.accept)
+        with peer:
+            await asyncio.to_thread(peer.recv, 1)
+            async with asyncio.timeout(10):
+                await store.close()
+        with pytest.raises(CacheError, match="closed"):
+            await call
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        uvloop.run(close_in_a_write(server.getsockname()[1]))
