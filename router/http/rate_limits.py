@@ -19,7 +19,7 @@ def rate_headers(tenant: Tenant, is_anthropic: bool, now: Callable[[], float]) -
     for quota in tenant.rates:
         left, seconds = quota.standing(at)
         whole = math.ceil(time.time() + seconds if is_anthropic else seconds)
-        limit, remaining, reset = _headers(quota.is_whole, quota.size, whole, is_anthropic)
+        limit, remaining, reset = _headers(quota is tenant.requests, quota.size, whole, is_anthropic)
         headers += (limit, (remaining, b"%d" % left), reset)
     return headers
 

@@ -137,7 +137,6 @@ class Attempt(Opaque):
 
     def try_again(self, failure: Failure) -> bool:
         """Prepare another call to the same server, if that may fare better. The client must have had nothing of it."""
-        failure.drop_frames()
         if self._interruption:
             return False
         self.lease.is_finished = False

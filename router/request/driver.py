@@ -146,6 +146,7 @@ class Driver:
                 relay.check_whole(attempt, answer)
                 break
             except Failure as failure:
+                failure.drop_frames()
                 if not attempt.try_again(failure):
                     raise
             finally:

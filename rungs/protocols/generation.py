@@ -154,10 +154,9 @@ class Generation(Protocol):
         choices = answer.get("choices")
         if not choices or not isinstance(choices, list):
             raise Failure(Kind.FAILED, "HTTP 200 with no answer in it")
-        for index, choice in enumerate(choices):
+        for choice in choices:
             if not self.tidy(choice):
                 raise Failure(Kind.FAILED, "HTTP 200 with no answer in it")
-            choice.setdefault("index", index)
             choice["finish_reason"] = standard_finish(choice.get("finish_reason"))
         return answer
 
@@ -166,6 +165,8 @@ class Generation(Protocol):
         answer["object"] = self.whole_object
         if not (answer.get("id") and answer.get("created")):
             answer |= {"id": answer.get("id") or self.new_id(), "created": answer.get("created") or int(time.time())}
+        for index, choice in enumerate(answer["choices"]):
+            choice.setdefault("index", index)
         if type(usage := answer.get("usage")) is dict and usage and "total_tokens" not in usage:
             usage["total_tokens"] = sum(count(usage.get(name)) or 0 for name in ("prompt_tokens", "completion_tokens"))
         return answer

@@ -38,7 +38,7 @@ SESSION_KEYS = {  # as these commits hashed ESCAPED_SESSION
     "5ebe89c": "71bb26b8ae4db6c084600b1265918d4ed0159fa5e12e072c75c50db50ca884b9",
     "5fc5a86": "59bf6033b8de76b945b6ae7d73bdd4fb042c6e1c249d65ead008bd42623bbac1",
 }
-STORED = {"choices": [{"index": 0, "message": {"content": "Stored."}, "finish_reason": "stop"}]}
+STORED = {"choices": [{"message": {"content": "Stored."}, "finish_reason": "stop"}]}
 
 
 @pytest.fixture(params=[0, 20], ids=["short chat", "long history"], scope="module")
